@@ -31,6 +31,7 @@ __all__ = [
     "TorchDispatchMode",
     "address_of",
     "current_backward_node",
+    "hollow_tensor",
     "lazy_clone",
     "map_tensors",
     "no_dispatch_modes",
@@ -42,6 +43,7 @@ __all__ = [
     "stop_profiler",
     "storages_of",
     "tensors_in",
+    "version_of",
     "written_tensors",
 ]
 
@@ -92,6 +94,16 @@ def address_of(storage: torch.UntypedStorage) -> int:
     """Where its data lies. `data_ptr()` would make a lazy clone take its own copy."""
     probe = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return torch._C._data_address(probe)  # type: ignore[attr-defined, unused-ignore]
+
+
+def hollow_tensor(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass with the shape and type of `like`, and no memory."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises whenever the tensor is modified in place. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:
