@@ -5,5 +5,16 @@ This package changes with the book. It is not part of the library's public API.
 
 from torchdiet.lab.chapter import Chapter
 from torchdiet.lab.data import brain, phantom
+from torchdiet.lab.files import as_text, output_path, where
+from torchdiet.lab.scans import load_subject, save_prediction
 
-__all__ = ["Chapter", "brain", "phantom"]
+__all__ = [
+    "Chapter",
+    "as_text",
+    "brain",
+    "load_subject",
+    "output_path",
+    "phantom",
+    "save_prediction",
+    "where",
+]

@@ -7,20 +7,43 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdiet.volumes import load_image, load_labels
+from torchdiet.volumes import Volume, load_image, load_labels
 
 MRICRON = Path("/usr/share/mricron/templates")
 BRAIN_SHAPE, BRAIN_CLASSES = (160, 192, 160), 117
-_CROP = (slice(10, 170), slice(12, 204), slice(5, 165))  # keeps every labelled voxel
+BRAIN_CROP = (slice(10, 170), slice(12, 204), slice(5, 165))  # keeps every labelled voxel
+BRAIN_CREDIT = (
+    "The labels are the AAL atlas (Tzourio-Mazoyer and colleagues, NeuroImage, 2002), drawn on "
+    "the Montreal Neurological Institute's single-subject brain, from Debian's `mricron-data`."
+)
+NO_BRAIN = "Install Debian's `mricron-data` to use a real brain."
+
+
+class Origin(NamedTuple):
+    """The way back from a subject to its labels file."""
+
+    labels: Volume  # as loaded: the file's voxel order, ids and affine
+    ids: Tensor  # (C,), the file's id for each class
+    window: tuple[slice, ...]  # the part of the file, once turned to RAS, that the subject shows
+    filled: tuple[int, ...]  # how far the subject's sides reach before their padding begins
+    name: str  # for a file that holds a prediction
 
 
 class Subject(NamedTuple):
-    """A scan with its labels, both (D, H, W), and a sentence on where they came from."""
+    """A scan with its labels, both (D, H, W), and a Markdown sentence on where they came from."""
 
     image: Tensor
     labels: Tensor
     n_classes: int
     credit: str
+    spacing: tuple[float, ...] = (1.0, 1.0, 1.0)  # the sides of a voxel in mm, from `load_subject`
+    origin: Origin | None = None  # likewise
+
+
+def brain_files() -> tuple[Path, Path] | None:
+    """The real brain's scan and atlas, if they are installed."""
+    files = MRICRON / "ch2.nii.gz", MRICRON / "aal.nii.gz"
+    return files if all(map(Path.is_file, files)) else None
 
 
 def phantom(shape: Sequence[int], n_classes: int, seed: int = 0) -> Subject:
@@ -53,18 +76,12 @@ def brain(stride: int = 1) -> Subject:
 
     With a `stride`, it keeps every so-manyth voxel along each axis.
     """
-    scan, atlas = MRICRON / "ch2.nii.gz", MRICRON / "aal.nii.gz"
-    if not (scan.is_file() and atlas.is_file()):
+    files = brain_files()
+    if files is None:
         stand_in = phantom([len(range(0, side, stride)) for side in BRAIN_SHAPE], BRAIN_CLASSES)
-        return stand_in._replace(
-            credit=f"{stand_in.credit} Install Debian's `mricron-data` to use a real brain."
-        )
+        return stand_in._replace(credit=f"{stand_in.credit} {NO_BRAIN}")
     image, labels = (
-        volume.data[_CROP][::stride, ::stride, ::stride].contiguous()
-        for volume in (load_image(scan), load_labels(atlas))
+        volume.data[BRAIN_CROP][::stride, ::stride, ::stride].contiguous()
+        for volume in (load_image(files[0]), load_labels(files[1]))
     )
-    credit = (
-        "The labels are the AAL atlas (Tzourio-Mazoyer and colleagues, NeuroImage, 2002), drawn on "
-        "the Montreal Neurological Institute's single-subject brain, from Debian's `mricron-data`."
-    )
-    return Subject(image / image.max(), labels, BRAIN_CLASSES, credit)
+    return Subject(image / image.max(), labels, BRAIN_CLASSES, BRAIN_CREDIT)

@@ -1,0 +1,158 @@
+import nibabel
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nibabel.affines import from_matvec
+from nibabel.eulerangles import euler2mat
+
+from torchdiet.lab import data, grids, load_subject, phantom, save_prediction
+from torchdiet.lab.pictures import labels_and_prediction
+from torchdiet.lab.scans import load_pair, restore
+
+HEAD = phantom((20, 32, 18), 6)
+IDS = np.array([0, -4, 2, 41, 1003, 2035], np.int16)
+SCAN, ATLAS = HEAD.image.numpy() * 1000 - 300, IDS[HEAD.labels.numpy()]
+AFFINE = from_matvec(euler2mat(0.2, -0.1, 0.15) * [1, 1, 2], [-9, 8, 7])  # oblique, nearly RAS
+TURNS = st.tuples(st.permutations(range(3)), st.tuples(*[st.sampled_from([1, -1])] * 3))
+
+
+def write(path, voxels, affine=AFFINE, turn=((0, 1, 2), (1, 1, 1))):
+    nibabel.Nifti1Image(voxels, affine).as_reoriented(np.transpose(turn)).to_filename(path)
+    return path
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return write(tmp_path / "scan.nii.gz", SCAN), write(tmp_path / "seg.nii", ATLAS)
+
+
+@pytest.fixture(autouse=True)
+def _output_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHDIET_FILES", str(tmp_path / "out"))
+
+
+@settings(max_examples=30)
+@given(TURNS, TURNS)
+def test_any_two_orientations_give_one_subject_and_the_files_own_back(pair, tmp_path, one, two):
+    image = write(tmp_path / "a.nii", SCAN, turn=one)
+    labels = write(tmp_path / "b.nii", ATLAS, turn=two)
+    subject = load_subject(image, labels)
+    torch.testing.assert_close(subject[:2], load_subject(*pair)[:2], rtol=0, atol=0)
+    saved, original = nibabel.load(save_prediction(subject.labels, subject)), nibabel.load(labels)
+    assert np.array_equal(saved.dataobj, original.dataobj)
+    assert np.array_equal(saved.affine, original.affine)
+
+
+def test_the_subject_is_normalised_numbered_from_zero_and_padded(pair):
+    subject = load_subject(*pair)
+    assert subject.image.shape == subject.labels.shape == (32, 32, 32)
+    assert (subject.image.min(), subject.image.max(), subject.n_classes) == (0, 1, 6)
+    assert subject.origin.ids.tolist() == IDS.tolist()
+    assert torch.equal(subject.labels[:20, :, :18], HEAD.labels)
+    assert subject.labels.count_nonzero() == HEAD.labels.count_nonzero()
+    assert np.corrcoef(subject.image[:20, :, :18].flatten(), SCAN.flatten())[0, 1] > 0.999
+    assert subject.spacing == pytest.approx((1, 1, 2))
+    assert subject.credit == "The scan is `scan.nii.gz`, and the labels are `seg.nii`."
+
+
+def test_holes_and_specks_in_a_scan_spoil_nothing(pair, tmp_path):
+    spoilt = SCAN.copy()
+    spoilt[0, 0, :4] = np.nan, np.inf, -np.inf, 1e9
+    image = load_subject(write(tmp_path / "a.nii", spoilt), pair[1]).image
+    assert (image - load_subject(*pair).image)[1:].abs().max() < 0.02
+
+
+def test_a_downsampled_prediction_returns_to_the_fine_grid(tmp_path):
+    fine = [np.repeat(np.repeat(v, 2, 0), 2, 1) for v in (SCAN, ATLAS)]
+    turn = ((2, 0, 1), (-1, 1, -1))
+    files = [write(tmp_path / f"{i}.nii", voxels, turn=turn) for i, voxels in enumerate(fine)]
+    subject = load_subject(*files, max_voxels=ATLAS.size, multiple=2)
+    assert torch.equal(subject.labels, HEAD.labels)
+    assert subject.spacing == pytest.approx((2, 2, 2))
+    assert np.array_equal(restore(subject.labels[None], subject), nibabel.load(files[1]).dataobj)
+
+
+@given(
+    st.tuples(*[st.integers(1, 600)] * 3),
+    st.tuples(*[st.floats(0.2, 8)] * 3),
+    st.integers(16**3, 10**7),
+)
+def test_the_shape_meets_any_budget(shape, spacing, budget):
+    sides = grids.shape_within(shape, spacing, budget, 16)
+    assert np.prod(sides) <= budget
+    assert all(new % 16 == 0 and 0 < new < old + 16 for new, old in zip(sides, shape, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("voxels", "change", "message"),
+    [
+        (SCAN[:-1], np.eye(4), "their shapes are 19×32×18 and 20×32×18;"),
+        (SCAN, np.diag([1, 1, 1.5, 1]), "their voxels measure 1×1×3 and 1×1×2 mm;"),
+        (SCAN, from_matvec(np.eye(3), [0, 0.5, 0]), "their first voxels are 0.5 mm apart;"),
+        (SCAN, from_matvec(euler2mat(np.radians(5))), "their axes are 5° apart;"),
+        (SCAN, np.diag([-1, 1, 1, 1]), "their first voxels are 19 mm apart;"),
+    ],
+)
+def test_grids_that_differ_are_refused_with_the_difference(pair, tmp_path, voxels, change, message):
+    with pytest.raises(ValueError, match=rf"a\.nii and .*seg\.nii are not on one grid: {message}"):
+        load_pair(write(tmp_path / "a.nii", voxels, AFFINE @ change), pair[1])
+
+
+def test_rounding_in_a_header_is_no_difference(pair, tmp_path):
+    scan, _ = load_pair(write(tmp_path / "a.nii", SCAN, AFFINE.round(4)), pair[1])
+    assert np.array_equal(scan.data, SCAN)
+
+
+def test_pairs_with_nothing_to_learn_are_refused(pair, tmp_path):
+    flat = nibabel.Nifti1Image(SCAN, None)
+    flat.header.set_sform(np.diag([1, 1, 0, 1]), 1)
+    flat.to_filename(tmp_path / "flat.nii")
+    for files, message in [
+        (pair[::-1], "a scan or a probability map"),
+        ((pair[0], ""), "labels is empty"),
+        (("", pair[1]), "image is empty"),
+        ((pair[0], write(tmp_path / "a.nii", ATLAS * 0)), r"every voxel of .*a\.nii is 0"),
+        ((write(tmp_path / "b.nii", SCAN * np.nan), pair[1]), r"b\.nii is blank"),
+        ((tmp_path / "flat.nii", pair[1]), r"flat\.nii is singular"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_subject(*files)
+
+
+def test_a_prediction_that_does_not_fit_is_refused(pair):
+    subject = load_subject(*pair)
+    for predicted, message in [
+        (subject.labels[1:], "31×32×32 but the subject has 32×32×32"),
+        (subject.labels - 1, "classes -1 to 4, but the subject has 0 to 5"),
+        (subject.image, "integer classes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            save_prediction(predicted, subject)
+
+
+@pytest.mark.skipif(not data.brain_files(), reason="mricron-data is not installed")
+def test_the_real_brain_goes_back_onto_its_atlas():
+    subject = load_subject()
+    assert (subject.labels.shape, subject.n_classes) == (data.BRAIN_SHAPE, 117)
+    assert torch.equal(restore(subject.labels, subject), subject.origin.labels.data)
+
+
+def test_the_phantom_stands_in_for_a_missing_brain(monkeypatch, tmp_path):
+    monkeypatch.setattr(data, "MRICRON", tmp_path)
+    subject = load_subject(max_voxels=32**3)
+    assert (subject.labels.shape, subject.n_classes) == ((32, 32, 32), 117)
+    assert "phantom" in subject.credit
+    path = save_prediction(subject.labels, subject)
+    assert path == tmp_path / "out" / "prediction.nii.gz"
+    assert np.array_equal(nibabel.load(path).dataobj, subject.labels)
+
+
+def test_the_picture_draws_both_label_maps_to_scale_under_any_file_name(pair, tmp_path):
+    subject = load_subject(pair[0].rename(tmp_path / r"$\bad{$.nii.gz"), pair[1])
+    figure = labels_and_prediction(subject, torch.zeros_like(subject.labels)[None], "A title")
+    overlays = [axes.images[1] for axes in figure.axes]
+    assert [image.get_array()[..., 3].any() for image in overlays] == [True] * 3 + [False] * 3
+    assert overlays[0].get_extent() == pytest.approx([0, 32, 0, 64])
+    assert figure.png().startswith(b"\x89PNG")
