@@ -10,20 +10,24 @@ import jupytext
 from nbformat import NotebookNode
 
 from torchdiet.publish import UsageError
+from torchdiet.publish.inputs import with_checked_files
 
 
 @dataclass(frozen=True)
 class Book:
-    """A checkout of the book."""
+    """A checkout of the book, or the copy of its sources that is installed with the library."""
 
     root: Path
 
     @classmethod
     def find(cls) -> "Book":
-        """The checkout around the working directory, or else the one that holds this file."""
-        for folder in (Path.cwd(), *Path.cwd().parents, Path(__file__).resolve().parents[3]):
+        """The checkout around the working directory, or else the sources beside this file."""
+        packages = Path(__file__).resolve().parents[2]
+        for folder in (Path.cwd(), *Path.cwd().parents, packages.parent):
             if (folder / "_toc.yml").is_file() and (folder / "src" / "torchdiet").is_dir():
                 return cls(folder)
+        if (packages / "torchdiet_book" / "notebooks").is_dir():  # pyproject.toml puts it there
+            return cls(packages / "torchdiet_book")
         raise UsageError(
             "cannot find the book's sources; run this inside a clone of the repository"
         )
@@ -69,6 +73,7 @@ class Book:
         names = {name for defaults in declared.values() for name in defaults}
         for name in given.keys() - names:
             raise UsageError(f"unknown parameter {name!r}; choose from {', '.join(sorted(names))}")
+        given = with_checked_files(given)
         return {
             chapter: {
                 name: _typed(name, text, defaults[name])

@@ -28,9 +28,9 @@ class Execution(NamedTuple):
 
 
 def execute(
-    source: NotebookNode, parameters: Mapping[str, Any], scratch: Path, *, strict: bool
+    source: NotebookNode, parameters: Mapping[str, Any], scratch: Path, variables: Mapping[str, str]
 ) -> Execution:
-    """Execute a notebook with papermill, in the folder `scratch`."""
+    """Execute a notebook with papermill, in the folder `scratch`, with environment `variables`."""
     # The user's "python3" kernel may belong to another environment, so describe one for this.
     kernel = scratch / "kernels" / _KERNEL
     kernel.mkdir(parents=True)
@@ -38,7 +38,6 @@ def execute(
         "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", _QUIET],
         "display_name": "Python 3",
         "language": "python",
-        "env": {"TORCHDIET_STRICT": "1" if strict else "0"},
     }
     (kernel / "kernel.json").write_text(json.dumps(spec), encoding="utf-8")
     given, path = scratch / "source.ipynb", scratch / "executed.ipynb"
@@ -47,10 +46,10 @@ def execute(
 
     failure = None
     try:
-        with mock.patch.dict(os.environ, JUPYTER_PATH=str(scratch)):
+        with mock.patch.dict(os.environ, variables, JUPYTER_PATH=str(scratch)):
             papermill.execute_notebook(
-                given,
-                path,
+                _literal(given),
+                _literal(path),
                 dict(parameters),
                 kernel_name=_KERNEL,
                 cwd=scratch,
@@ -79,6 +78,11 @@ def execute(
     number = own_cells(notebook).index(last_run) + 1
     first_line = last_run.source.partition("\n")[0]
     return Execution(notebook, f"cell {number} (`{first_line}`): {failure}")
+
+
+def _literal(path: Path) -> str:
+    """papermill would fill in any braces in a path with parameters."""
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 def _has_started(cell: NotebookNode) -> bool:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from torchdiet.lab.files import numbered
 from torchdiet.publish import UsageError
 
 MANIFEST = ".torchdiet-files.json"
@@ -60,6 +61,23 @@ class OutputFolder:
                     "or the file has been edited; move it, or choose another --out"
                 )
 
+    def check_folder(self, name: str) -> None:
+        """Refuse if a file or a link is where this folder, or one above it, should be."""
+        path = self.root / name
+        if not self._is_inside(name) or any(map(Path.is_file, (path, *path.parents))):
+            raise UsageError(
+                f"cannot write into {path}: a file or a link is in the way; "
+                "move it, or choose another --out"
+            )
+
+    def taken_in(self, folder: str, *, ours_too: bool) -> set[str]:
+        """What is in `folder` that must not be replaced, without the folder's name."""
+        listed = self._listed()
+        present = (path.name for path in (self.root / folder).glob("*"))
+        return {
+            name for name in present if ours_too or not self._is_ours(f"{folder}/{name}", listed)
+        }
+
     def names_in(self, folder: str) -> set[str]:
         """What we once wrote into `folder`."""
         return {name for name in self._listed() if name.startswith(f"{folder}/")}
@@ -76,6 +94,13 @@ class OutputFolder:
         with self.scratch() as scratch:
             (scratch / "file").write_text(text, encoding="utf-8")
             self._move_in({name: scratch / "file"})
+
+    def add(self, folder: str, finished: Path, *, keep_ours: bool) -> Path:
+        """Move a file into `folder`, numbering it if its name is taken. Returns its new path."""
+        taken = self.taken_in(folder, ours_too=keep_ours)
+        name = next(name for name in numbered(finished.name) if name not in taken)
+        self._move_in({f"{folder}/{name}": finished})
+        return self.root / folder / name
 
     def replace_folder(self, name: str, finished: Path) -> None:
         """Move the files of `finished` into folder `name`, in place of our older ones."""

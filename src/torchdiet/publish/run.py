@@ -10,13 +10,16 @@ import nbformat
 from nbformat import NotebookNode
 
 from torchdiet.display.tables import Table
+from torchdiet.lab.files import DESTINATION_VARIABLE, FOLDER_VARIABLE
 from torchdiet.publish import UsageError
 from torchdiet.publish.book import Book
 from torchdiet.publish.execute import execute
+from torchdiet.publish.inputs import FILE_PARAMETERS, digests
 from torchdiet.publish.output import OutputFolder
 from torchdiet.publish.results import read_finished, record_of, results_json, with_outputs
 
 RESULTS = "results.json"
+_INPUTS = "torchdiet_inputs"  # in a notebook's metadata, the checksums of the reader's files
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Outcome:
     notebook: NotebookNode
     seconds: float | None
     failure: str | None = None
+    files: tuple[Path, ...] = ()
 
     @property
     def checks(self) -> list[dict[str, Any]]:
@@ -44,15 +48,21 @@ class Outcome:
 def reusable(
     book: Book, folder: Path, wanted: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, NotebookNode]:
-    """The notebooks of an earlier run that have today's code and the parameters in `wanted`."""
+    """The notebooks of an earlier run that have today's code and the parameters in `wanted`.
+
+    One that ran on the reader's files is taken only if the same files are named again, so that a
+    scan never reaches a site unasked.
+    """
     found = {}
     for chapter, parameters in wanted.items():
         executed = read_finished(folder / "notebooks" / f"{chapter}.ipynb")
         if executed is None or with_outputs(book.read(chapter), executed) is None:
             continue
+        if executed.metadata.get(_INPUTS, {}) != digests(parameters):
+            continue
         used = executed.metadata.get("papermill", {}).get("parameters", {})
         used = {**used, **(record_of(executed) or {})}
-        if all(used.get(name) == value for name, value in parameters.items()):
+        if all(used.get(name) == parameters[name] for name in parameters.keys() - FILE_PARAMETERS):
             found[chapter] = executed
     return found
 
@@ -67,20 +77,46 @@ def run_chapters(
 ) -> list[Outcome]:
     """Run each chapter of `plan` with its parameters. A failure stops none of the others."""
     out.check_writable([RESULTS, *(f"notebooks/{chapter}.ipynb" for chapter in plan)])
+    for chapter in plan:
+        out.check_folder(f"files/{chapter}")
     outcomes = []
     for number, (chapter, parameters) in enumerate(plan.items(), 1):
         print(f"[{number}/{len(plan)}] {chapter}", flush=True)
         if chapter in reused:
             outcome = Outcome(chapter, reused[chapter], None)
         else:
-            start = time.perf_counter()
-            with out.scratch() as scratch:
-                notebook, failure = execute(book.read(chapter), parameters, scratch, strict=strict)
-            outcome = Outcome(chapter, notebook, time.perf_counter() - start, failure)
+            outcome = _run(book, chapter, parameters, out, strict)
         print(f"      {outcome.status}", flush=True)
+        for path in outcome.files:
+            print(f"      wrote {path}", flush=True)
         _keep(book, outcome, out)
         outcomes.append(outcome)
     return outcomes
+
+
+def _run(
+    book: Book, chapter: str, parameters: Mapping[str, Any], out: OutputFolder, strict: bool
+) -> Outcome:
+    """Execute a chapter. If it succeeds, the files that it wrote go to `files/CHAPTER`."""
+    start, inputs, folder = time.perf_counter(), digests(parameters), f"files/{chapter}"
+    with out.scratch() as scratch:
+        # Empty stand-ins make the chapter choose, and show, a name that is free in `folder`.
+        # A result on the reader's files replaces nothing: the last one may be another patient's.
+        written, taken = scratch / "files", out.taken_in(folder, ours_too=bool(inputs))
+        written.mkdir()
+        for name in taken:
+            (written / name).touch()
+        variables = {
+            "TORCHDIET_STRICT": "1" if strict else "0",
+            FOLDER_VARIABLE: str(written),
+            DESTINATION_VARIABLE: folder,
+        }
+        notebook, failure = execute(book.read(chapter), parameters, scratch, variables)
+        new = [path for path in sorted(written.iterdir()) if path.name not in taken and not failure]
+        files = tuple(out.add(folder, path, keep_ours=bool(inputs)) for path in new)
+    if inputs:
+        notebook.metadata[_INPUTS] = inputs
+    return Outcome(chapter, notebook, time.perf_counter() - start, failure, files)
 
 
 def _keep(book: Book, outcome: Outcome, out: OutputFolder) -> None:

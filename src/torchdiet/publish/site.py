@@ -11,14 +11,10 @@ import nbformat
 import yaml
 from nbformat import NotebookNode
 
-from torchdiet.publish import BuildError, landing
+from torchdiet.publish import BuildError, colab, landing
 from torchdiet.publish.book import Book
 from torchdiet.publish.output import OutputFolder
 from torchdiet.publish.results import record_of, with_outputs
-
-# The publishing workflow pushes the `colab` folder to this branch.
-COLAB_BRANCH = "colab"
-_NO_ADDRESS = 'REPOSITORY = ""'
 
 
 def build_site(
@@ -40,9 +36,7 @@ def build_site(
         copies = scratch / "colab" / "notebooks"
         copies.mkdir(parents=True)
         if repository:
-            for chapter in book.chapters:
-                notebook = _with_address(book.read(chapter), repository)
-                nbformat.write(notebook, copies / f"{chapter}.ipynb")
+            colab.write_copies(book, repository, copies)
         out.replace_folder("colab", copies.parent)
 
 
@@ -54,7 +48,7 @@ def _stage(
 
     config = yaml.safe_load((book.root / "_config.yml").read_text(encoding="utf-8"))
     if repository:  # without it, the theme's buttons would point at a stranger's repository
-        config["repository"] = {"url": repository, "branch": COLAB_BRANCH}
+        config["repository"] = {"url": repository, "branch": colab.BRANCH}
         config["launch_buttons"] = {"colab_url": "https://colab.research.google.com"}
         config.setdefault("html", {})["use_repository_button"] = True
     (stage / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
@@ -65,19 +59,13 @@ def _stage(
         if page is None:
             raise BuildError(f"the code of {chapter} changed while it ran; build again")
         _move_alt_text(page)
-        nbformat.write(_with_address(page, repository), stage / "notebooks" / f"{chapter}.ipynb")
+        nbformat.write(
+            colab.with_address(page, repository), stage / "notebooks" / f"{chapter}.ipynb"
+        )
 
     index = stage / "book" / "index.md"
     table = landing.before_and_after([r for r in map(record_of, executed.values()) if r])
     index.write_text(index.read_text("utf-8").replace(landing.MARKER, table), "utf-8")
-
-
-def _with_address(notebook: NotebookNode, repository: str | None) -> NotebookNode:
-    """Tell the install cell where the library is."""
-    first = notebook.cells[0]
-    first.source = first.source.replace(_NO_ADDRESS, f'REPOSITORY = "{repository or ""}"')
-    notebook.metadata.pop("jupytext", None)  # this copy has no paired script
-    return notebook
 
 
 def _move_alt_text(notebook: NotebookNode) -> None:

@@ -1,0 +1,57 @@
+"""Where this copy of torchdiet came from, and how to add the `book` extra to it."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shlex
+import subprocess
+import sys
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from torchdiet.publish import UsageError
+
+_NEEDS = {"run": ("papermill", "jupytext", "ipykernel")}
+_NEEDS["build"] = (*_NEEDS["run"], "jupyter_book")
+
+
+def require_book_extra(command: str) -> None:
+    """Refuse `run` or `build` if a package that it needs is missing."""
+    if missing := [name for name in _NEEDS[command] if importlib.util.find_spec(name) is None]:
+        raise UsageError(
+            f"`torchdiet {command}` needs the book extra ({', '.join(missing)}). {_advice()}"
+        )
+
+
+def git_address() -> str | None:
+    """The repository that pip installed this copy from, if it did."""
+    origin = _origin()
+    return origin["url"] if "vcs_info" in origin else None
+
+
+def _origin() -> dict[str, Any]:
+    """What the installer recorded in `direct_url.json`."""
+    try:
+        text = importlib.metadata.distribution("torchdiet").read_text("direct_url.json")
+        return json.loads(text or "{}")
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return {}
+
+
+def _advice() -> str:
+    """Always name the source: on PyPI, the bare name would be nothing or a stranger's package."""
+    origin = _origin()
+    url = urlsplit(origin.get("url", ""))
+    if vcs := origin.get("vcs_info"):
+        source = [f"torchdiet[book] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    elif url.scheme == "file" and os.path.exists(path := url2pathname(url.path)):
+        source = ["--editable"] * origin.get("dir_info", {}).get("editable", False)
+        source.append(f"{path}[book]")
+    elif url.scheme in ("http", "https"):
+        source = [f"torchdiet[book] @ {origin['url']}"]
+    else:
+        return 'In a clone of the repository, run:\n  pip install ".[book]"'
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return f"Run:\n  {join([sys.executable, '-m', 'pip', 'install', *source])}"
