@@ -436,7 +436,8 @@ chapter.table(
 # %% cellView="form" jupyter={"source_hidden": true} tags=["hide-cell"]
 # @title Answer
 # Look at the result's grad_fn. Through .apply, it is named after the Function.
-applied = ModernDice.apply(p, g, True, True).grad_fn.name()
+result = ModernDice.apply(p, g, True, True)  # in torch 2.11 it owns its node
+applied = result.grad_fn.name()
 bypassed = PostedDice().forward(p, g).grad_fn.name()
 chapter.check(
     "Only `.apply` puts the Function in the graph",
