@@ -14,14 +14,23 @@ parse:
 
 sphinx:
   recursive_update: true # or html_theme_options below would drop the Colab button
-  extra_extensions:
-    - sphinx.ext.autodoc
-    - sphinx.ext.napoleon
-    - sphinx.ext.viewcode
   config:
     autodoc_member_order: bysource
     autodoc_typehints: none
     default_role: literal # docstrings quote code as Markdown does
+    extensions: # in place of Jupyter Book's list, whose sphinx_thebe throws an error on every page
+      - jupyter_book
+      - myst_nb
+      - sphinx.ext.autodoc
+      - sphinx.ext.napoleon
+      - sphinx.ext.viewcode
+      - sphinx_book_theme
+      - sphinx_comments
+      - sphinx_copybutton
+      - sphinx_design
+      - sphinx_external_toc
+      - sphinx_togglebutton
+      - torchdiet.publish.source_links
     html_css_files: [book.css]
     html_static_path: [book/_static]
     html_theme_options:

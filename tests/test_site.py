@@ -1,0 +1,188 @@
+"""A built site, in Chromium. To run these tests, name its folder:
+
+    torchdiet build --repository OWNER/NAME
+    TORCHDIET_SITE=_build/html pytest tests/test_site.py
+
+The browser is the system's, or the program in `CHROMIUM`. It can reach only our own server.
+"""
+
+import functools
+import json
+import os
+import re
+import shutil
+import threading
+from dataclasses import dataclass, field
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urldefrag, urlsplit
+
+import pytest
+import yaml
+
+if not os.environ.get("TORCHDIET_SITE"):
+    pytest.skip("TORCHDIET_SITE names no built site", allow_module_level=True)
+
+from playwright.sync_api import expect, sync_playwright
+
+SITE = Path(os.environ["TORCHDIET_SITE"]).resolve()
+TOC = yaml.safe_load((Path(__file__).parents[1] / "_toc.yml").read_text())
+LISTED = [TOC["root"], *(page["file"] for part in TOC["parts"] for page in part["chapters"])]
+CHAPTERS = [f"{name}.html" for name in LISTED if name.startswith("notebooks/")]
+PAGES = sorted(
+    {f"{name}.html" for name in LISTED}
+    | {path.relative_to(SITE).as_posix() for path in SITE.rglob("*.html")}
+    - {"index.html", *(f"_static/{path.name}" for path in SITE.glob("_static/*"))}
+)
+PHONE, DESKTOP = {"width": 360, "height": 740}, {"width": 1400, "height": 900}
+
+# Wide code or a wide table may scroll in a box of its own. Anything else must fit the screen.
+STICKING_OUT = """() => {
+  const width = document.documentElement.clientWidth;
+  const text = document.querySelector("article, .bd-search-container");
+  const scrolls = (box) => box != text &&
+    (/auto|scroll/.test(getComputedStyle(box).overflowX) || scrolls(box.parentElement));
+  const found = document.documentElement.scrollWidth > width ? ["the page scrolls sideways"] : [];
+  const walker = document.createTreeWalker(text);
+  while (walker.nextNode()) {
+    const node = walker.currentNode, range = document.createRange();
+    range.selectNode(node);
+    const box = (node.getBoundingClientRect ? node : range).getBoundingClientRect();
+    if (box.width > 1 && (box.right > width + 1 || box.left < -1) && !scrolls(node.parentElement))
+      found.push(`${node.nodeName}: ${node.textContent.trim().slice(0, 60)}`);
+  }
+  return found;
+}"""
+CONTENT = """() => ({
+  heading: document.querySelector("article h1, .bd-search-container h1")?.textContent ?? "",
+  links: [...document.querySelectorAll("a[href]")].map((a) => a.href),
+  ids: [...document.querySelectorAll("[id]")].map((element) => element.id),
+  images: [...document.images].map((i) => ({src: i.src, alt: i.alt, width: i.naturalWidth,
+                                            figure: !!i.closest(".cell_output")})),
+})"""
+
+
+@dataclass
+class Visit:
+    """What the browser found on a page."""
+
+    faults: list = field(default_factory=list)
+    content: dict = field(default_factory=dict)
+    sticking_out: list = field(default_factory=list)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """The site's address. As on GitHub Pages, it is not at the root of its server."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            pass
+
+    root = tmp_path_factory.mktemp("server")
+    (root / "site").symlink_to(SITE)
+    handler = functools.partial(Handler, directory=root)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/site/"
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser(base):
+    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    program = next(filter(None, map(shutil.which, names)), None)
+    assert program, "Chromium is not installed; run: bash .ci/install-chromium"
+    # The route below covers pages. These flags keep the browser's own services off the network.
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    flags += ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program, args=flags)
+        context = chromium.new_context(viewport=DESKTOP, service_workers="block")
+        context.set_default_timeout(120_000)
+        context.route(re.compile(f"^(?!{re.escape(base)})"), lambda route: route.abort())
+        yield context
+        chromium.close()
+
+
+@pytest.fixture(scope="module")
+def visit(browser, base):
+    """Opens each page once, on a phone's screen, with its answers unfolded."""
+
+    @functools.cache
+    def visit(name):
+        seen = Visit()
+        with browser.new_page() as page:
+            page.on("pageerror", lambda error: seen.faults.append(f"script error: {error}"))
+            page.on("requestfailed", lambda request: seen.faults.append(f"lost {request.url}"))
+            page.on("response", lambda r: r.ok or seen.faults.append(f"{r.status} for {r.url}"))
+            page.set_viewport_size(PHONE)
+            page.goto(base + name)
+            page.evaluate(
+                "document.querySelectorAll('article details').forEach(d => d.open = true)"
+            )
+            seen.content, seen.sticking_out = page.evaluate(CONTENT), page.evaluate(STICKING_OUT)
+        return seen
+
+    return visit
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_page_loads_with_nothing_from_another_host(visit, name):
+    assert visit(name).faults == []
+    assert visit(name).content["heading"].strip()
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_images_show_and_figures_have_alt_text(visit, name):
+    images = visit(name).content["images"]
+    assert [image["src"] for image in images if not image["width"]] == []
+    figures = [image for image in images if image["figure"]]
+    assert figures or name not in CHAPTERS
+    assert [f["src"] for f in figures if not f["alt"] or f["alt"].endswith(".png")] == []
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_internal_links_reach_a_file_and_an_anchor(visit, base, name):
+    def resolves(link):
+        address, anchor = urldefrag(link)
+        target = unquote(address.removeprefix(base).partition("?")[0])
+        if not address.startswith(base) or not (SITE / target).is_file():
+            return False
+        return not anchor or unquote(anchor) in visit(target).content["ids"]
+
+    links = {
+        link for link in visit(name).content["links"] if urlsplit(link).hostname == "127.0.0.1"
+    }
+    assert links
+    assert sorted(link for link in links if not resolves(link)) == []
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_nothing_overflows_a_phone(visit, name):
+    assert visit(name).sticking_out == []
+
+
+@pytest.mark.parametrize("name", CHAPTERS)
+def test_the_colab_link_opens_a_copy_that_installs_from_the_same_repository(visit, name):
+    notebook = name.replace(".html", ".ipynb")
+    links = [link for link in visit(name).content["links"] if "colab.research" in link]
+    assert len(links) == 1, "build the site with --repository"
+    form = rf"https://colab\.research\.google\.com/github/([^/]+/[^/]+)/blob/colab/{notebook}"
+    assert (match := re.fullmatch(form, links[0])), links
+    install = json.loads((SITE.parent / "colab" / notebook).read_text())["cells"][0]
+    assert f'REPOSITORY = "https://github.com/{match[1]}"' in "".join(install["source"])
+
+
+def test_a_reader_at_the_front_door_finds_out_of_memory(browser, base):
+    with browser.new_page() as page:
+        page.goto(base)
+        page.wait_for_url(f"{base}{TOC['root']}.html")
+        page.locator(".search-button__button").locator("visible=true").first.click()
+        page.keyboard.type("out of memory")
+        page.keyboard.press("Enter")
+        result = page.locator("#search-results a[href*='03_unet_oom']").first
+        expect(result).to_be_visible(timeout=60_000)
+        result.click()
+        page.wait_for_url("**/notebooks/03_unet_oom.html*")
+        expect(page.locator("article")).to_contain_text("out of memory", ignore_case=True)
