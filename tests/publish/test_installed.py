@@ -39,6 +39,10 @@ def test_the_wheel_holds_the_library_and_a_book_that_it_finds(tmp_path, monkeypa
             {"url": "https://github.com/a/b", "vcs_info": {"vcs": "git", "commit_id": "c0de"}},
             ["torchdiet[book] @ git+https://github.com/a/b@c0de"],
         ),
+        (
+            {"url": "file:///a/b", "vcs_info": {"vcs": "git", "commit_id": "c0de"}},
+            ["torchdiet[book] @ git+file://localhost/a/b@c0de"],
+        ),
         ({"url": "https://example.org/a.whl"}, ["torchdiet[book] @ https://example.org/a.whl"]),
         ({"url": ROOT.as_uri(), "dir_info": {}}, [f"{ROOT}[book]"]),
         ({"url": ROOT.as_uri(), "dir_info": {"editable": True}}, ["--editable", f"{ROOT}[book]"]),

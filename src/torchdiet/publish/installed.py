@@ -45,7 +45,8 @@ def _advice() -> str:
     origin = _origin()
     url = urlsplit(origin.get("url", ""))
     if vcs := origin.get("vcs_info"):
-        source = [f"torchdiet[book] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+        address = origin["url"].replace("file:///", "file://localhost/")  # older pips need a host
+        source = [f"torchdiet[book] @ {vcs['vcs']}+{address}@{vcs['commit_id']}"]
     elif url.scheme == "file" and os.path.exists(path := url2pathname(url.path)):
         source = ["--editable"] * origin.get("dir_info", {}).get("editable", False)
         source.append(f"{path}[book]")
