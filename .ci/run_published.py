@@ -68,6 +68,7 @@ def main(requested: list[str]) -> int:
         os.environ.update(
             TORCHDIET_PROFILE="smoke",
             TORCHDIET_STRICT="1",
+            PYDEVD_DISABLE_FILE_VALIDATION="1",  # or each kernel starts with a warning
             JUPYTER_PATH=f"{sys.prefix}/share/jupyter",  # this environment's kernel comes first
             NUMBA_CACHE_DIR=f"{scratch}/numba",  # pip would leave a cache in the package behind
         )
