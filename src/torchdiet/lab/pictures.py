@@ -24,11 +24,11 @@ def three_planes(subject: Subject, title: str) -> Card:
 
 def labels_and_prediction(subject: Subject, predicted: Tensor, title: str) -> Card:
     """Three planes through the scan, with the labels above and the prediction below."""
-    figure, _ = _card(subject, title, height=6.1, panels=1)
+    figure, _ = _card(subject, title, height=5.8, panels=1)
     figure.axes[0].remove()
     indices = [_slice_to_show(subject.labels, axis) for axis in range(3)]
-    aspects = [np.divide(*_extent(subject, axis)) for axis in range(3)]
-    grid = figure.subplots(2, 3, width_ratios=np.clip(aspects, 0.5, 2))
+    aspects = [width / height for width, height in (_extent(subject, axis) for axis in range(3))]
+    grid = figure.subplots(2, 3, width_ratios=np.clip(aspects, 0.5, 2).tolist())
     rows = {"labels": subject.labels, "prediction": predicted.cpu().view_as(subject.labels)}
     for panels, (name, labels) in zip(grid, rows.items(), strict=True):
         for axis, axes in enumerate(panels):

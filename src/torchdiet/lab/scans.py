@@ -81,7 +81,7 @@ def load_subject(
     padding = [n for side, used in zip(shape, filled, strict=True) for n in (side - used, 0)][::-1]
 
     voxels = voxels.nan_to_num(*(_finite_range(voxels)[end] for end in (0, 1, 0)))
-    voxels = _normalised(F.adaptive_avg_pool3d(voxels[None], filled)[0])
+    voxels = _normalised(F.interpolate(voxels[None, None], filled, mode="area")[0, 0])
     ids, classes = _numbered_from_zero(grids.nearest(values, filled), atlas.data)
     return Subject(
         F.pad(voxels, padding),

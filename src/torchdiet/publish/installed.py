@@ -13,8 +13,8 @@ from urllib.request import url2pathname
 
 from torchdiet.publish import UsageError
 
-_NEEDS = {"run": ("papermill", "jupytext", "ipykernel")}
-_NEEDS["build"] = (*_NEEDS["run"], "jupyter_book")
+_NEEDS = {"run": ["papermill", "jupytext", "ipykernel"]}
+_NEEDS["build"] = [*_NEEDS["run"], "jupyter_book"]
 
 
 def require_book_extra(command: str) -> None:
