@@ -1,10 +1,11 @@
 """Settings that the tests, the doctests and the notebooks share."""
 
 import os
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import torchdiet
 
@@ -15,23 +16,60 @@ os.environ.setdefault("TORCHDIET_PROFILE", "smoke")
 # A GPU's allocator rounds to blocks that dwarf smoke sizes, so there only `full` is held strictly.
 os.environ.setdefault("TORCHDIET_STRICT", "0" if torch.cuda.is_available() else "1")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# With no card, Triton's kernels run in its interpreter. It reads this when it is imported.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+if not find_spec("triton"):
+    collect_ignore_glob.append("src/torchdiet/dice/kernels/gpu/*.py")
+
+if find_spec("hypothesis"):  # `make gpu-check` does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+BACKENDS = [("cpu", "torch"), ("cpu", "numba")]
+BACKENDS += [("cpu", "triton")] * (os.environ["TRITON_INTERPRET"] == "1")
+BACKENDS += [("cuda", "torch"), ("cuda", "triton")] * torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    for name in ("cpu", "cuda"):
+        config.addinivalue_line("markers", f"{name}: a device-generic test, as it runs on {name}")
 
 
 @pytest.fixture(autouse=True)
 def _seeded(doctest_namespace):
     doctest_namespace.update(torch=torch, torchdiet=torchdiet)
     torch.manual_seed(0)
+    torch.cuda.empty_cache()  # or a test could be handed a cached block larger than it asked for
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"], scope="session")
+def _on(device, value, name):
+    return pytest.param(value, id=name, marks=getattr(pytest.mark, device))
+
+
+@pytest.fixture(params=[_on(name, name, name) for name in DEVICES], scope="session")
 def device(request):
     """Each device that this machine has."""
     return torch.device(request.param)
+
+
+class Backend(NamedTuple):
+    device: torch.device
+    name: str
+
+
+@pytest.fixture(params=[_on(pair[0], pair, "-".join(pair)) for pair in BACKENDS], scope="session")
+def backend(request):
+    """Each back end of the Dice sums, on each device where it runs."""
+    device, name = request.param
+    if not find_spec(name):
+        pytest.skip(f"{name} is not installed")
+    return Backend(torch.device(device), name)

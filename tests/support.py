@@ -1,12 +1,52 @@
 """What several test files need."""
 
+import functools
+import inspect
+import random
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 
 import torch
 
 MiB = 2**20
+
+
+def generated(count, with_triton=None):
+    """Run a test on `count` examples, which it draws by calling its argument `choose(*options)`.
+
+    Hypothesis chooses, and shrinks a failure. Where it is missing, as on a bare GPU machine, a
+    seeded generator does. Triton has a count of its own, as each example is slow to interpret or
+    to compile.
+    """
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**fixtures):
+            def example(choose):
+                torch.manual_seed(choose(*range(1000)))
+                test(choose=choose, **fixtures)
+
+            slow = any(getattr(value, "name", None) == "triton" for value in fixtures.values())
+            if slow or not find_spec("hypothesis"):  # whose first examples differ too little
+                for seed in range(with_triton if slow else count):
+                    example(lambda *options, rng=random.Random(seed): rng.choice(options))  # noqa: B008
+                return
+            from hypothesis import given, settings, strategies
+
+            @settings(max_examples=count)
+            @given(strategies.data())
+            def search(data):
+                example(lambda *options: data.draw(strategies.sampled_from(options)))
+
+            search()
+
+        parameters = inspect.signature(test).parameters.values()
+        run.__signature__ = inspect.Signature([p for p in parameters if p.name != "choose"])
+        return run
+
+    return decorate
 
 
 def relative_error(actual, expected):

@@ -2,11 +2,9 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
-from support import MiB, relative_error
+from support import MiB, generated, relative_error
 from torchdiet import DiceHead, dice_loss, estimate, track_memory
 from torchdiet.dice import tiling
 
@@ -24,14 +22,9 @@ def assert_matches_a_float64_convolution(conv, features, target, tolerance, call
     assert max(map(relative_error, actual, expected)) <= tolerance
 
 
-@settings(max_examples=80)
-@given(st.data())
-def test_any_shape_and_options(device, data):
-    def choose(*options):
-        return data.draw(st.sampled_from(options))
-
-    torch.manual_seed(data.draw(st.integers(0, 999)))
-    sides = data.draw(st.lists(st.integers(2, 7), min_size=1, max_size=3))
+@generated(40, with_triton=6)
+def test_any_shape_and_options(backend, choose):
+    device, sides = backend.device, [choose(*range(2, 8)) for _ in range(choose(1, 2, 3))]
     dtype, batch, channels = choose(torch.float32, torch.float64), choose(1, 3), choose(1, 5)
     kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(sides) - 1]
     conv = kind(channels, 4, 1, bias=choose(True, False)).to(device, dtype)
@@ -43,11 +36,12 @@ def test_any_shape_and_options(device, data):
         "activation": choose("softmax", "sigmoid"),
         "batch_dice": choose(False, True),
         "ignore_index": choose(None, 2),
-        "backend": choose("auto", "torch"),
+        "backend": backend.name,
         "call": choose({}, {"mask": labels != 1}),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiling, "CPU_CHUNK", choose(2**20, 200))
+        for name in choose([], ["CPU_CHUNK", "GPU_CHUNK"]):
+            patch.setattr(tiling, name, 1000 if backend.name == "triton" else 200)
         tolerance = 2e-5 if dtype == torch.float32 else 1e-10
         features = choose(features, features.contiguous())
         assert_matches_a_float64_convolution(conv, features, target, tolerance, **options)
@@ -65,12 +59,13 @@ def test_many_classes_and_chunks(classes, side):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 1e-2)])
-def test_half_precision_features_under_autocast(device, dtype, tolerance):
+def test_half_precision_features_under_autocast(backend, dtype, tolerance):
+    device, options = backend.device, {"lambda_ce": 1.0, "backend": backend.name}
     features = torch.randn(2, 8, 12, 12, device=device).to(dtype)
     labels = torch.randint(5, (2, 12, 12), device=device)
     with torch.autocast(device.type, dtype):
         conv = nn.Conv2d(8, 5, 1).to(device)
-        assert_matches_a_float64_convolution(conv, features, labels, tolerance, lambda_ce=1.0)
+        assert_matches_a_float64_convolution(conv, features, labels, tolerance, **options)
 
 
 @pytest.mark.parametrize("classes", [10, 400])

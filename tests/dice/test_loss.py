@@ -1,26 +1,23 @@
+import itertools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from support import MiB, relative_error, value_and_gradient
+from support import MiB, generated, relative_error, value_and_gradient
 from torchdiet import DiceLoss, dice_loss, estimate, track_memory
 
-BACKENDS = [("cpu", "torch"), ("cpu", "numba")] + [("cuda", "torch")] * torch.cuda.is_available()
 
-
-@pytest.fixture(params=BACKENDS, ids="-".join, scope="module")
-def ours(request):
+@pytest.fixture(scope="module")
+def ours(backend):
     """`dice_loss` on one device and back end, for tensors that start on the CPU."""
-    device, backend = request.param
+    device, name = backend
 
     def loss(logits, target, **options):
-        return dice_loss(logits.to(device), target.to(device), backend=backend, **options).cpu()
+        return dice_loss(logits.to(device), target.to(device), backend=name, **options).cpu()
 
-    loss.device, loss.backend = device, backend
+    loss.device, loss.name = device, name
     return loss
 
 
@@ -51,7 +48,7 @@ def reference(
 
 def assert_matches_reference(loss, logits, target, tolerance=1e-5, scale=-2.5, **options):
     value, gradient = value_and_gradient(loss, logits, target, scale=scale, **options)
-    expected = value_and_gradient(reference, logits.double(), target, scale=scale, **options)
+    expected = value_and_gradient(reference, logits.double().cpu(), target, scale=scale, **options)
     assert value.item() == pytest.approx(expected[0].item(), rel=min(tolerance, 1e-5), abs=1e-12)
     assert relative_error(gradient, expected[1]) <= tolerance
 
@@ -60,21 +57,19 @@ def example(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype), torch.randint(shape[1], (shape[0], *shape[2:]))
 
 
-@settings(max_examples=120)
-@given(st.data())
-def test_any_shape_and_options_match_the_reference(ours, data):
-    torch.manual_seed(data.draw(st.integers(0, 999)))
-    batch, classes = data.draw(st.integers(1, 3)), data.draw(st.integers(2, 9))
-    spatial = data.draw(st.lists(st.integers(1, 9), max_size=4))
-    dtype = data.draw(st.sampled_from([torch.float32, torch.float64]))
+@generated(120, with_triton=8)
+def test_any_shape_and_options_match_the_reference(ours, choose):
+    batch, classes = choose(1, 2, 3), choose(*range(2, 10))
+    spatial = [choose(*range(1, 10)) for _ in range(choose(0, 1, 2, 3, 4))]
+    dtype = choose(torch.float32, torch.float64)
     logits, target = example(batch, classes, *spatial, dtype=dtype)
     options = {
-        "lambda_ce": data.draw(st.sampled_from([0.0, 0.3, 1.0])),
-        "include_background": data.draw(st.booleans()),
-        "batch_dice": data.draw(st.booleans()),
-        "smooth": data.draw(st.sampled_from([1e-5, 1.0])),
-        "ignore_index": data.draw(st.sampled_from([None, -100, 1, 255])),
-        "class_weight": data.draw(st.sampled_from([None, (torch.rand(classes) + 0.1).tolist()])),
+        "lambda_ce": choose(0.0, 0.3, 1.0),
+        "include_background": choose(False, True),
+        "batch_dice": choose(False, True),
+        "smooth": choose(1e-5, 1.0),
+        "ignore_index": choose(None, -100, 1, 255),
+        "class_weight": choose(None, (torch.rand(classes) + 0.1).tolist()),
     }
     if options["ignore_index"] is not None:
         target[torch.rand(target.shape) < 0.3] = options["ignore_index"]
@@ -102,7 +97,10 @@ def test_matches_monai(ours, lambda_ce):
 def test_gradcheck(ours):
     logits, target = example(2, 3, 5, dtype=torch.float64)
     assert torch.autograd.gradcheck(
-        lambda x: ours(x, target, lambda_ce=0.5).exp(), logits.requires_grad_(), nondet_tol=1e-12
+        lambda x: ours(x, target, lambda_ce=0.5).exp(),
+        logits.requires_grad_(),
+        nondet_tol=1e-12,
+        fast_mode=ours.name == "triton",
     )
 
 
@@ -115,7 +113,7 @@ def test_half_precision_neither_overflows_nor_loses_a_scaled_gradient(ours, dtyp
 
 def test_autocast_changes_nothing(ours):
     logits, target = example(2, 4, 30, 30)
-    with torch.autocast(ours.device, torch.float16):
+    with torch.autocast(ours.device.type, torch.float16):
         assert_matches_reference(ours, logits, target, lambda_ce=1.0)
 
 
@@ -133,10 +131,10 @@ def test_autocast_changes_nothing(ours):
 )
 def test_any_strides(ours, arrange):
     logits, target = example(2, 4, 11, 12, 13)
-    assert_matches_reference(ours, arrange(logits), target.mT.contiguous().mT, lambda_ce=1.0)
+    logits = arrange(logits.to(ours.device))  # a move would close the gaps
+    assert_matches_reference(ours, logits, target.mT.contiguous().mT, lambda_ce=1.0)
 
 
-@pytest.mark.parametrize("ignore_index", [None, -100, 255, 2**40])
 @pytest.mark.parametrize(
     "name",
     [
@@ -152,11 +150,13 @@ def test_any_strides(ours, arrange):
         "float64",
     ],
 )
-def test_labels_of_any_type_with_or_without_a_channel_axis(ours, name, ignore_index):
+def test_labels_of_any_type_with_or_without_a_channel_axis(ours, name):
     logits, target = example(2, 2, 7, 9)
-    expected = ours(logits, target).item()
-    for labels in (target, target[:, None]):
-        labels = labels.to(getattr(torch, name))
+    expected = reference(logits, target).item()
+    target = target.to(getattr(torch, name))
+    for labels, ignore_index in itertools.product(
+        [target, target[:, None]], [None, -100, 255, 2**40]
+    ):
         assert ours(logits, labels, ignore_index=ignore_index).item() == pytest.approx(expected)
 
 
@@ -294,13 +294,13 @@ def test_compiles_to_one_graph():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
-@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("name", ["torch", "numba"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_gradient_is_the_only_large_allocation(backend, layout, dtype):
+def test_the_gradient_is_the_only_large_allocation(name, layout, dtype):
     logits, target = example(1, 40, 96, 96, 64, dtype=dtype)
     logits = logits.contiguous(memory_format=layout).requires_grad_()
     with track_memory("cpu") as run:
-        dice_loss(logits, target, lambda_ce=1.0, backend=backend).backward()
+        dice_loss(logits, target, lambda_ce=1.0, backend=name).backward()
     assert logits.nbytes <= run.added_bytes <= logits.nbytes + 12 * MiB
 
 

@@ -1,16 +1,18 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from support import relative_error
+from support import generated, relative_error
 from torchdiet import dice_coefficient, dice_score
 from torchdiet.measure.operators import count_operators
 
 
-@given(shape=st.lists(st.integers(1, 6), min_size=1, max_size=5), soft=st.booleans())
-def test_matches_a_float64_loop(device, shape, soft):
-    torch.manual_seed(sum(shape))
+def any_shape(choose, most_axes):
+    return [choose(*range(1, 7)) for _ in range(choose(*range(1, most_axes + 1)))]
+
+
+@generated(100)
+def test_matches_a_float64_loop(device, choose):
+    shape, soft = any_shape(choose, 5), choose(False, True)
     p = torch.rand(shape, device=device, requires_grad=True)
     g = torch.rand(shape, device=device) if soft else torch.rand(shape, device=device) < 0.5
     pairs = zip(p.double(), g.double(), strict=True)
@@ -56,9 +58,9 @@ def test_shapes_must_match():
         dice_coefficient(torch.rand(2, 4, 6), torch.rand(2, 6, 4))
 
 
-@given(shape=st.lists(st.integers(1, 6), min_size=1, max_size=4), ignoring=st.booleans())
-def test_dice_score_matches_counting(device, shape, ignoring):
-    torch.manual_seed(sum(shape))
+@generated(100)
+def test_dice_score_matches_counting(device, choose):
+    shape, ignoring = any_shape(choose, 4), choose(False, True)
     predicted, target = torch.randint(4, (2, *shape), dtype=torch.uint8, device=device)
     kept = (target != 3) | (not ignoring)
     p, g = (
@@ -66,7 +68,8 @@ def test_dice_score_matches_counting(device, shape, ignoring):
         for x in (predicted, target)
     )
     expected = 2 * (p & g).sum(2) / (p.sum(2) + g.sum(2))
-    actual = dice_score(predicted, target, 5, ignore_index=3 if ignoring else None)
+    options = {"ignore_index": 3 if ignoring else None, "check_target": choose(True, False)}
+    actual = dice_score(predicted, target, 5, **options)
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
@@ -76,6 +79,12 @@ def test_a_rare_class_scores_zero_where_missed_and_nan_elsewhere():
     scores = dice_score(torch.zeros(3, 8), target, 2)[:, 1]
     assert scores[0] == 0
     assert scores[1:].isnan().all()
+
+
+def test_an_unchecked_label_scores_as_the_nearest_class(device):
+    predicted, target = torch.tensor([[[-3, 9, 1]], [[0, 1, 255]]], device=device)
+    scores = dice_score(predicted, target, 2, ignore_index=255, check_target=False)
+    assert scores.tolist() == [[1, 1]]
 
 
 def test_dice_score_names_a_bad_label():

@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from support import MiB, relative_error, value_and_gradient
+from support import MiB, generated, relative_error, value_and_gradient
 from torchdiet import DeepSupervision, DiceLoss, dice_loss, dice_sums, track_memory
 from torchdiet.dice import tiling
+from torchdiet.dice.kernels import chunked_labels
 
 NAMES = [
     *["intersection", "predicted", "actual", "count"],
@@ -30,19 +29,15 @@ def one_hot(labels, classes):
     return F.one_hot(labels, classes).movedim(-1, 1).double()
 
 
-@settings(max_examples=300)
-@given(st.data())
-def test_every_sum_and_its_gradient(device, data):
-    def choose(*options):
-        return data.draw(st.sampled_from(options))
-
-    torch.manual_seed(data.draw(st.integers(0, 999)))
+@generated(150, with_triton=24)
+def test_every_sum_and_its_gradient(backend, choose):
+    device = backend.device
     activation, dtype = (
         choose("softmax", "softmax", "sigmoid", None),
         choose(torch.float32, torch.float64),
     )
     classes = choose(3, 2, 8)  # each has its own path through the numba kernels
-    shape = (choose(1, 3), classes, *data.draw(st.lists(st.integers(1, 7), max_size=3)))
+    shape = (choose(1, 3), classes, *[choose(*range(1, 8)) for _ in range(choose(0, 1, 2, 3))])
     logits, labels = torch.randn(shape, dtype=dtype), torch.randint(classes, (shape[0], *shape[2:]))
     options = {"squares": True, "distance": True, "cross_entropy": activation is not None}
 
@@ -67,7 +62,8 @@ def test_every_sum_and_its_gradient(device, data):
         gaps = torch.rand(target.shape) < 0.3
         target, options["ignore_index"] = target.masked_fill(gaps, 255), 255
         weight = weight * ~gaps
-    options["backend"] = choose("auto", "torch")
+    options["backend"] = backend.name
+    logits = choose(logits, logits.movedim(1, -1).contiguous().movedim(-1, 1))
 
     def ours(x):
         sums = dice_sums(x.to(device), target.to(device), activation=activation, **options)
@@ -75,7 +71,9 @@ def test_every_sum_and_its_gradient(device, data):
 
     scale = torch.randn(8 if activation else 7, *shape[:2], dtype=torch.float64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiling, "CPU_CHUNK", choose(2**20, 400))
+        for name in choose([], ["CPU_CHUNK", "GPU_CHUNK"]):
+            patch.setattr(tiling, name, 400)
+        patch.setattr(chunked_labels, "CPU_BINS", choose(1, 100))  # as a GPU has them
         actual = value_and_gradient(ours, logits, scale=scale)
     expected = value_and_gradient(
         definitions, logits.double(), g.double(), weight, activation, scale=scale
@@ -153,12 +151,13 @@ def test_unannotated_classes_leave_the_means(batch_dice):
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_masked_voxels_count_as_deleted_whatever_they_hold(activation):
+def test_masked_voxels_count_as_deleted_whatever_they_hold(backend, activation):
     logits, labels = torch.randn(2, 3, 20), torch.randint(3, (2, 20))
-    options = {"activation": activation, "lambda_ce": 1.0}
+    logits, labels = logits.to(backend.device), labels.to(backend.device)
+    options = {"activation": activation, "lambda_ce": 1.0, "backend": backend.name}
     expected = dice_loss(logits[..., 5:], labels[..., 5:], **options)
-    logits[..., :5], mask = torch.nan, (torch.arange(20) >= 5).expand(2, 20)
-    for form in (mask, mask.float()):
+    logits[..., :5], mask = torch.nan, (torch.arange(20) >= 5).to(backend.device).expand(2, 20)
+    for form in (mask, mask.float(), mask[:, None].expand(2, 3, 20)):
         value, gradient = value_and_gradient(dice_loss, logits, labels, mask=form, **options)
         torch.testing.assert_close(value, expected)
         assert not gradient[..., :5].any()
@@ -184,23 +183,27 @@ def test_deep_supervision_from_one_label_map():
         criterion(outputs[1:], labels)
 
 
-@pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_an_unchecked_label_counts_as_the_nearest_class(backend):
     logits = torch.randn(1, 3, 2)
-    unchecked = dice_loss(logits, torch.tensor([[-5, 99]]), check_target=False, backend=backend)
-    torch.testing.assert_close(unchecked, dice_loss(logits, torch.tensor([[0, 2]])))
+    x, wild = logits.to(backend.device), torch.tensor([[-5, 2**32 + 99]], device=backend.device)
+    unchecked = value_and_gradient(dice_loss, x, wild, check_target=False, backend=backend.name)
+    expected = value_and_gradient(dice_loss, logits, torch.tensor([[0, 2]]), backend="torch")
+    torch.testing.assert_close(unchecked, expected, check_device=False)
 
 
-def test_a_scaled_float16_training_step(device):
+def test_a_scaled_float16_training_step(backend):
+    device, criterion = backend.device, DiceLoss(lambda_ce=1.0, backend=backend.name)
     model = torch.nn.Conv2d(4, 3, 1).to(device)
     x, labels = (
         torch.randn(1, 4, 512, 512, device=device),
         torch.randint(3, (1, 512, 512), device=device),
     )
-    (expected,) = torch.autograd.grad(dice_loss(model(x), labels, lambda_ce=1.0), model.weight)
+    (expected,) = torch.autograd.grad(
+        dice_loss(model(x), labels, lambda_ce=1.0, backend="torch"), model.weight
+    )
     scaler, optimizer = torch.amp.GradScaler(device.type), torch.optim.SGD(model.parameters())
     with torch.autocast(device.type, torch.float16):
-        loss = dice_loss(model(x), labels, lambda_ce=1.0)
+        loss = criterion(model(x), labels)
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
     assert relative_error(model.weight.grad, expected) < 0.02

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchdiet.compat.shared import Activation, cross_entropy, sums_of
 from torchdiet.dice.formulas import DiceSums, inverse_volumes
 from torchdiet.dice.targets import check_input
-from torchdiet.dice.task import working_type
+from torchdiet.dice.task import send, working_type
 
 __all__ = ["DiceCELoss", "DiceLoss", "GeneralizedDiceLoss", "TverskyLoss"]
 
@@ -28,6 +28,7 @@ def _choice(name: str, value: Any, allowed: Sequence[str]) -> str:
 class _OverlapLoss(nn.Module):
     """The options that MONAI's three formulas share, and the way from tensors to their terms."""
 
+    check_target = True  # set it to False to trust the labels, which spares a GPU a wait
     squared_pred = False
     ignore_index: int | None = None
 
@@ -70,7 +71,8 @@ class _OverlapLoss(nn.Module):
         mask, ignore_index = self._ignored(x, target, dense)
         shared = activation is not None and activation == entropy_of
         soft = self.soft_label and not self.squared_pred
-        options = {"ignore_index": ignore_index, "squares": self.squared_pred, "distance": soft}
+        options: dict[str, Any] = {"ignore_index": ignore_index, "check_target": self.check_target}
+        options |= {"squares": self.squared_pred, "distance": soft}
         sums = sums_of(x, target, activation, mask, cross_entropy=shared, **options)
 
         hits, predicted, actual = sums.intersection, sums.predicted, sums.actual
@@ -81,7 +83,7 @@ class _OverlapLoss(nn.Module):
                 predicted = sums_of(x.abs(), target, None, mask, **options).predicted
             hits = (predicted + actual - sums.distance) / 2
         elif mask is not None and mask.is_floating_point():  # MONAI masks both factors
-            hits = sums_of(x, target, activation, mask.square()).intersection
+            hits = sums_of(x, target, activation, mask.square(), check_target=False).intersection
         terms = torch.stack([hits, predicted, actual])
         terms = terms[:, :, 0 if self.include_background or x.shape[1] == 1 else 1 :]
         losses = self._formula(*(terms.sum(1) if self.batch else terms).unbind())
@@ -173,7 +175,7 @@ class DiceLoss(_OverlapLoss):
                 f"weight has shape {tuple(weight.shape)} but {n_classes} classes are scored; "
                 "with include_background=False, leave the background's weight out"
             )
-        return losses * weight.to(losses)
+        return losses * send(weight.to(losses.dtype), losses.device)
 
 
 class TverskyLoss(_OverlapLoss):
@@ -271,6 +273,15 @@ class DiceCELoss(nn.Module):
         self.binary_cross_entropy = nn.BCEWithLogitsLoss(pos_weight=weight, reduction=reduction)
         self.lambda_dice, self.lambda_ce = lambda_dice, lambda_ce
 
+    @property
+    def check_target(self) -> bool:
+        """Set it to False to trust the labels, which spares a GPU a wait."""
+        return self.dice.check_target
+
+    @check_target.setter
+    def check_target(self, check: bool) -> None:
+        self.dice.check_target = check
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of (B, C, ...) against a target of that shape, or of (B, 1, ...) labels."""
         if input.shape[1] > 1:
@@ -302,5 +313,7 @@ class DiceCELoss(nn.Module):
         if self.cross_entropy.label_smoothing:
             wanted = target[:, 0].long() if from_labels else target.to(dtype)
             return self.cross_entropy(input.to(dtype), wanted)
-        sums = sums or sums_of(input, target, "softmax", cross_entropy=True)
+        sums = sums or sums_of(
+            input, target, "softmax", check_target=self.check_target, cross_entropy=True
+        )
         return cross_entropy(sums, self.cross_entropy, from_labels).to(dtype)

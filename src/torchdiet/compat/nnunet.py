@@ -19,6 +19,7 @@ _Function = Callable[[Tensor], Tensor]
 class MemoryEfficientSoftDiceLoss(nn.Module):
     """`nnunetv2.training.loss.dice.MemoryEfficientSoftDiceLoss`: minus the mean Dice score."""
 
+    check_target = True  # set it to False to trust the labels, which spares a GPU a wait
     clip_tp: float | None = None
 
     def __init__(
@@ -40,7 +41,8 @@ class MemoryEfficientSoftDiceLoss(nn.Module):
         x, activation = self._activation.split(self.apply_nonlin, x)
         if loss_mask is not None:
             loss_mask = self._expanded(loss_mask, x)
-        return self._from_sums(sums_of(x, y.detach(), activation, loss_mask))
+        sums = sums_of(x, y.detach(), activation, loss_mask, check_target=self.check_target)
+        return self._from_sums(sums)
 
     def _expanded(self, mask: Tensor, x: Tensor) -> Tensor:
         """nnU-Net multiplies by the mask after it drops the background, so it may broadcast."""
@@ -85,6 +87,8 @@ def _softmax(x: Tensor) -> Tensor:
 
 class _Compound(nn.Module):
     """Dice and an entropy. Where the Dice is one of the two above, one pass serves both."""
+
+    check_target = True
 
     def __init__(
         self,
@@ -136,6 +140,7 @@ class DC_and_CE_loss(_Compound):
             net_output,
             target.detach(),
             "softmax",
+            check_target=self.check_target,
             ignore_index=self.ignore_label,
             cross_entropy=fused,
         )
@@ -190,7 +195,9 @@ class DC_and_BCE_loss(_Compound):
             )
         plain = self.ce.weight is None and self.ce.pos_weight is None and not target.requires_grad
         fused = plain and (mask is not None or self.ce.reduction == "mean")
-        sums = sums_of(net_output, target.detach(), "sigmoid", mask, cross_entropy=fused)
+        sums = sums_of(
+            net_output, target.detach(), "sigmoid", mask, check_target=False, cross_entropy=fused
+        )
         if self._shares_sums():
             dice = self.dc._from_sums(sums)
         else:

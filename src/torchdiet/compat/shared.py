@@ -64,25 +64,37 @@ class Activation:
 
 
 def sums_of(
-    x: Tensor, target: Tensor, activation: str | None, mask: Tensor | None = None, **options: Any
+    x: Tensor,
+    target: Tensor,
+    activation: str | None,
+    mask: Tensor | None = None,
+    *,
+    check_target: bool,
+    **options: Any,
 ) -> DiceSums:
     """`dice_sums`, as lenient as the peers: a dense target may be anything, or need a gradient."""
     dense = x.shape[1] == 1 or target.shape == x.shape
     learned = (dense and target.requires_grad) or (mask is not None and mask.requires_grad)
-    if not (learned and torch.is_grad_enabled()):
-        return dice_sums(
-            x, target, activation=activation, mask=mask, check_target=not dense, **options
-        )
+    if learned and torch.is_grad_enabled():  # the kernels differentiate only the logits
+        return _sums_by_autograd(x, target, dense, activation, mask, options)
+    check = check_target and not dense
+    return dice_sums(x, target, activation=activation, mask=mask, check_target=check, **options)
 
-    # The kernels differentiate only the logits. Here whole tensors and plain autograd do it all.
+
+def _sums_by_autograd(
+    x: Tensor,
+    target: Tensor,
+    dense: bool,
+    activation: str | None,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> DiceSums:
+    """The definitions on whole tensors, so that the target and the mask get gradients too."""
     p = x.softmax(1) if activation == "softmax" else x.sigmoid() if activation else x
     p = p.to(rows.working_type(x))
     labels = target.reshape(len(x), -1, *x.shape[2:])
-    g = (
-        labels
-        if dense
-        else labels == torch.arange(x.shape[1]).to(x.device).view(-1, *[1] * (x.ndim - 2))
-    )
+    classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))
+    g = labels if dense else labels == classes
     weight = torch.ones_like(p) if mask is None else mask.expand_as(p)
     if options.get("ignore_index") is not None:
         weight = weight * (labels != options["ignore_index"])
@@ -106,7 +118,7 @@ def cross_entropy(sums: DiceSums, module: nn.CrossEntropyLoss, from_labels: bool
         raise ValueError(
             f"weight has shape {tuple(weights.shape)} but there are {n_classes} classes"
         )
-    weights = weights.to(sums.actual)
+    weights = rows.send(weights.to(sums.actual.dtype), sums.actual.device)
     if from_labels:
         weights = weights * (torch.arange(n_classes, device=weights.device) != module.ignore_index)
     total = (weights * sums.cross_entropy).sum()

@@ -11,7 +11,7 @@ from torchdiet.dice.formulas import DiceSums
 from torchdiet.dice.ranks import add_over_ranks
 from torchdiet.dice.sums import dice_sums
 from torchdiet.dice.targets import Regions, check_activation, check_input
-from torchdiet.dice.task import working_type
+from torchdiet.dice.task import send, working_type
 
 
 def dice_loss(
@@ -77,7 +77,8 @@ class DiceLoss(nn.Module):
             Outside a distributed job it changes nothing.
         check_target: If False, trust the target's values. That spares a GPU a wait, but a bad
             label then counts as the nearest class.
-        backend: "torch", "numba" (CPU only), or "auto" for numba on a CPU.
+        backend: "torch", "numba" (CPU only), "triton" (CUDA only), or "auto" for numba on a CPU
+            and torch elsewhere. `dice_sums` says what each covers.
 
     Example:
         >>> criterion = DiceLoss(lambda_ce=1.0, ignore_index=255)
@@ -181,14 +182,14 @@ class DiceLoss(nn.Module):
                     f"class_weight has shape {tuple(self.class_weight.shape)} but logits have "
                     f"{n_classes} classes; give one weight for each, the background included"
                 )
-            weights = weights * self.class_weight.detach().to(like)
+            weights = weights * send(self.class_weight.detach().to(like.dtype), like.device)
         if class_mask is not None:
             if class_mask.shape != like.shape:
                 raise ValueError(
                     f"class_mask has shape {tuple(class_mask.shape)} but must be (B, C), "
                     f"which is {tuple(like.shape)}"
                 )
-            weights = weights * class_mask.bool().to(like.device)
+            weights = weights * send(class_mask != 0, like.device)
         return weights
 
     def _over_ranks(self, share: Tensor) -> Tensor:

@@ -73,7 +73,12 @@ def dice_coefficient(probabilities: Tensor, target: Tensor, *, smooth: float = 1
 
 
 def dice_score(
-    predicted_labels: Tensor, target: Tensor, n_classes: int, *, ignore_index: int | None = None
+    predicted_labels: Tensor,
+    target: Tensor,
+    n_classes: int,
+    *,
+    ignore_index: int | None = None,
+    check_target: bool = True,
 ) -> Tensor:
     """The Dice score of hard labels, for each sample and class, with no one-hot.
 
@@ -85,6 +90,8 @@ def dice_score(
         target: Labels of the same shape. A channel axis of 1 is optional on either.
         n_classes: The number of classes, the background included.
         ignore_index: Voxels with this target are left out.
+        check_target: If False, trust the values of both maps. That spares a GPU a wait, but a bad
+            label then counts as the nearest class.
 
     Returns:
         (B, n_classes), float32.
@@ -96,16 +103,20 @@ def dice_score(
     predicted, actual = _aligned("predicted_labels", predicted_labels.detach(), target.detach())
     if n_classes < 1 or predicted.numel() == 0:
         raise ValueError(f"there is nothing to score in {n_classes} classes and {predicted.shape}")
-    limit = f"n_classes is {n_classes}"
-    check_labels(predicted, n_classes, None, limit, "predicted_labels")
-    check_labels(actual, n_classes, ignore_index, limit)
+    if check_target:
+        limit = f"n_classes is {n_classes}"
+        check_labels(predicted, n_classes, None, limit, "predicted_labels")
+        check_labels(actual, n_classes, ignore_index, limit)
 
     # An extra last column collects what must not count.
     counts = predicted.new_zeros((3, len(predicted), n_classes + 1), dtype=torch.long)
     for box in boxes(predicted.shape, 2**20 if predicted.is_cpu else 2**24):
         p, g = (x[box].reshape(len(x[box]), -1).long() for x in (predicted, actual))
-        if ignore_index is not None:
-            p, g = (x.masked_fill(g == ignore_index, n_classes) for x in (p, g))
+        ignored = None if ignore_index is None else g == ignore_index
+        if not check_target:
+            p, g = (x.clamp(0, n_classes - 1) for x in (p, g))
+        if ignored is not None:
+            p, g = (x.masked_fill(ignored, n_classes) for x in (p, g))
         for count, labels in zip(counts, (g.where(p == g, n_classes), p, g), strict=True):
             count[box[0]].scatter_add_(1, labels, labels.new_ones(()).expand_as(labels))
     both, in_predicted, in_target = counts[:, :, :n_classes].float()

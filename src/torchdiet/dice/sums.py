@@ -46,8 +46,10 @@ def dice_sums(
         distance: Also compute `distance`.
         check_target: If False, trust the target's values. That spares a GPU a wait, but a bad
             label then counts as the nearest class.
-        backend: "torch", "numba" (CPU only), or "auto" for numba on a CPU. The numba kernel
-            covers softmax with labels and a boolean mask; all else runs on the torch back end.
+        backend: "torch", "numba" (CPU only), "triton" (CUDA, or a CPU under Triton's
+            interpreter), or "auto" for numba on a CPU and torch elsewhere. numba covers softmax
+            with labels and a boolean mask, and Triton everything up to 2048 classes. The rest
+            runs on the torch back end.
 
     Raises:
         ValueError: If shapes disagree, or a label is negative, fractional, or C or more.

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchdiet.dice.task import Task
+from torchdiet.dice.task import Task, send
 from torchdiet.dice.tiling import boxes
 
 Regions = Sequence[Sequence[int] | int]
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+CPU_PIECE, GPU_PIECE = 2**19, 2**23  # values checked at a time
 
 
 def check_input(name: str, tensor: Tensor) -> None:
@@ -53,7 +54,7 @@ def make_task(
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, and would get none; detach it")
 
-    table = None if regions is None else _region_table(regions, shape[1]).to(device)
+    table = None if regions is None else send(_region_table(regions, shape[1]), device)
     name = activation or "none"
     return Task(target, mask, table, name, ignore_index, cross_entropy, squares, distance)
 
@@ -109,42 +110,52 @@ def check_values(task: Task, like: Tensor, n_classes: int) -> None:
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    limit = 2**19 if tensor.device.type == "cpu" else 2**24
-    for box in boxes(tensor.shape, limit):
+
+    for box in boxes(tensor.shape, CPU_PIECE if tensor.is_cpu else GPU_PIECE):
         # Widen first: in uint8, an ignore_index of -100 would wrap round and match label 156.
         yield tensor[box] if tensor.is_floating_point() else tensor[box].long()
 
 
-def _extremes(values: Tensor, ignore_index: int | None) -> list[float]:
+def _extremes(values: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
     if ignore_index is not None:
         values = values.masked_fill(values == ignore_index, 0)
-    extremes = values.aminmax()
-    return [x.item() for x in extremes] if values.is_cpu else torch.stack(extremes).tolist()
+    return values.aminmax()
+
+
+def _read_all(numbers: list[Tensor]) -> list[float]:
+    """The values of these scalars. A GPU is waited for once, however many they are."""
+    return [x.item() for x in numbers] if numbers[0].is_cpu else torch.stack(numbers).tolist()
 
 
 def check_labels(
     labels: Tensor, end: int, ignore_index: int | None, limit: str, name: str = "target"
 ) -> None:
     """Check that each label is whole, and below `end` or ignored. `limit` says why, in words."""
+    found = []  # each piece's lowest and highest label, and for floats whether any is not whole
     for values in _pieces(labels):
         whole = values.long()
-        if values.is_floating_point() and (inexact := whole != values).any():
-            raise ValueError(
-                f"{name} holds {values[inexact][0].item():g}, which is not a class label; "
-                "resample label maps with nearest-neighbour interpolation, or round them"
-            )
-        lowest, highest = _extremes(whole, ignore_index)
-        if lowest < 0 or highest >= end:
-            label = lowest if lowest < 0 else highest
-            advice = f"pass ignore_index={label} or " if name == "target" else ""
-            raise ValueError(f"{name} holds label {label} but {limit}; {advice}remap the labels")
+        found += _extremes(whole, ignore_index)
+        if values.is_floating_point():
+            found.append((whole != values).any())
+    numbers, step = _read_all(found), 3 if labels.is_floating_point() else 2
+    if step == 3 and any(numbers[2::3]):
+        inexact = next(x for v in _pieces(labels) if len(x := v[v.long() != v]))
+        raise ValueError(
+            f"{name} holds {inexact[0].item():g}, which is not a class label; "
+            "resample label maps with nearest-neighbour interpolation, or round them"
+        )
+    lowest, highest = min(numbers[::step]), max(numbers[1::step])
+    if lowest < 0 or highest >= end:
+        label = lowest if lowest < 0 else highest
+        advice = f"pass ignore_index={label} or " if name == "target" else ""
+        raise ValueError(f"{name} holds label {label} but {limit}; {advice}remap the labels")
 
 
 def _check_dense(target: Tensor, ignore_index: int | None) -> None:
-    for values in _pieces(target):
-        for value in _extremes(values, ignore_index):
-            if not -1e-3 <= value <= 1 + 1e-3:  # interpolation may overshoot a little
-                raise ValueError(
-                    f"target has the logits' shape, so it must lie from 0 to 1, but it holds "
-                    f"{value:g}; rescale it, or pass ignore_index if that value marks gaps"
-                )
+    found = [x for values in _pieces(target) for x in _extremes(values, ignore_index)]
+    for value in _read_all(found):
+        if not -1e-3 <= value <= 1 + 1e-3:  # interpolation may overshoot a little
+            raise ValueError(
+                f"target has the logits' shape, so it must lie from 0 to 1, but it holds "
+                f"{value:g}; rescale it, or pass ignore_index if that value marks gaps"
+            )

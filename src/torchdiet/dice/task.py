@@ -68,6 +68,11 @@ def working_type(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small tensor, on `device`. A plain `to` would wait for all the work queued on a GPU."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type == "cuda")
+
+
 def new_sums(like: Tensor, n_classes: int) -> Tensor:
     """Zeroed sums for a (B, ...) tensor. They are float64 on devices that have it."""
     dtype = torch.float32 if like.device.type == "mps" else torch.float64

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-# Elements in a chunk. A CPU wants it to stay in cache; a GPU wants few kernel launches.
+# Elements in a chunk. A CPU wants it to stay in cache. A GPU wants few kernel launches, but the
+# scratch must stay small beside the logits, so there it is an eighth of the work, within limits.
 CPU_CHUNK = 2**20
-GPU_CHUNK = 2**25
+GPU_CHUNK, SMALLEST_GPU_CHUNK = 2**26, 2**24
 
 
 def boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
@@ -24,7 +25,21 @@ def boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
             yield (*(slice(i, i + 1) for i in outer), slice(start, start + step))
 
 
+def gpu_chunk(total: int) -> int:
+    """The elements in a chunk on a GPU, out of `total`."""
+    return min(GPU_CHUNK, max(SMALLEST_GPU_CHUNK, -(-total // 8)))
+
+
 def voxel_boxes(tensor: Tensor, weight: int) -> Iterator[tuple[slice, ...]]:
     """Boxes of the voxels of a (B, C, ...) tensor, for work that takes `weight` floats a voxel."""
-    elements = CPU_CHUNK if tensor.device.type == "cpu" else GPU_CHUNK
-    return boxes((tensor.shape[0], *tensor.shape[2:]), max(1, elements // weight))
+    shape = (tensor.shape[0], *tensor.shape[2:])
+    elements = CPU_CHUNK if tensor.is_cpu else gpu_chunk(math.prod(shape) * weight)
+    return boxes(shape, max(1, elements // weight))
+
+
+def has_one_voxel_stride(tensor: Tensor) -> bool:
+    """Whether one stride steps through all voxels, as in contiguous and channels-last tensors."""
+    axes = [
+        (n, step) for n, step in zip(tensor.shape[2:], tensor.stride()[2:], strict=True) if n > 1
+    ]
+    return all(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(axes))

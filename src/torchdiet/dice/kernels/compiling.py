@@ -10,7 +10,9 @@ from numba import njit
 # numba checks only a kernel's own file for changes, not the files of what it inlines. Putting a
 # digest of them all into the cache's file names keeps an update from running stale code.
 _HERE = Path(__file__).parent
-_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "task.py"]
+_PLAIN_TORCH = ("__init__", "chunked_")
+_SOURCES = [path for path in sorted(_HERE.glob("*.py")) if not path.name.startswith(_PLAIN_TORCH)]
+_SOURCES.append(_HERE.parent / "task.py")
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from torchdiet.dice.kernels import tiles
 from torchdiet.dice.task import Task
+from torchdiet.dice.tiling import has_one_voxel_stride
 
 Result = TypeVar("Result")
 
@@ -48,14 +49,6 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
 
 
-def reads_in_place(logits: Tensor) -> bool:
-    """Whether one stride steps through all voxels, as in contiguous and channels-last tensors."""
-    axes = [
-        (n, step) for n, step in zip(logits.shape[2:], logits.stride()[2:], strict=True) if n > 1
-    ]
-    return all(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(axes))
-
-
 def _flat_array(tensor: Tensor, length: int) -> np.ndarray:
     """The tensor's memory as an array. `.numpy()` would forbid resizing it ever after."""
     dtype = np.dtype(_NUMPY_TYPES[tensor.dtype])
@@ -67,7 +60,7 @@ class Flat:
     """A (B, C, *spatial) tensor as the flat array and the strides that the kernels take."""
 
     def __init__(self, tensor: Tensor) -> None:
-        tensor = tensor.detach() if reads_in_place(tensor) else tensor.detach().contiguous()
+        tensor = tensor.detach() if has_one_voxel_stride(tensor) else tensor.detach().contiguous()
         tensor = tensor.view(*tensor.shape[:2], -1)
         last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
         self._array = _flat_array(tensor, last + 1)
@@ -81,7 +74,7 @@ class Flat:
 @contextlib.contextmanager
 def writing(gradient: Tensor) -> Iterator[Flat]:
     """A freshly allocated gradient, for the kernels to fill."""
-    result = gradient if reads_in_place(gradient) else gradient.new_empty(gradient.shape)
+    result = gradient if has_one_voxel_stride(gradient) else gradient.new_empty(gradient.shape)
     _ask_for_huge_pages(result)
     yield Flat(result)
     if result is not gradient:

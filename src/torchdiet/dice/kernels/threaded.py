@@ -12,10 +12,8 @@ from torch import Tensor
 
 from torchdiet.dice.kernels import head_tiles, tiles, two_classes
 from torchdiet.dice.kernels.products import COLUMNS, ROWS
-from torchdiet.dice.kernels.runs import Flat, Run, Runs, reads_in_place, scratch, writing
+from torchdiet.dice.kernels.runs import Flat, Run, Runs, scratch, writing
 from torchdiet.dice.task import N_SUMS, Task, working_type
-
-__all__ = ["backward", "forward", "head_backward", "head_forward", "reads_in_place"]
 
 _TILE_ELEMENTS = 2**14  # a tile stays in the second-level cache
 
@@ -46,15 +44,14 @@ def _by_sample(grad_sums: Tensor, dtype: torch.dtype) -> np.ndarray:
 def forward(logits: Tensor, task: Task, sums: Tensor) -> None:
     """Add to `sums`."""
     source, n_classes = Flat(logits), logits.shape[1]
+    kernel = _kernels_for(n_classes, source).forward
 
     def new_worker() -> Callable[[Run], np.ndarray]:
         tile = _new_tile(n_classes, working_type(logits))
 
         def work(run: Run) -> np.ndarray:
             x, share = source.starting_at(run.sample, run.start), np.zeros((N_SUMS, n_classes))
-            _kernels_for(n_classes, source).forward(
-                x, source.strides, run.labels, tile, task.cross_entropy, task.squares, share
-            )
+            kernel(x, source.strides, run.labels, tile, task.cross_entropy, task.squares, share)
             return share
 
         return work
@@ -72,13 +69,14 @@ def backward(logits: Tensor, task: Task, grad_sums: Tensor, gradient: Tensor) ->
 
         def work(run: Run) -> None:
             x, y = (flat.starting_at(run.sample, run.start) for flat in (source, out))
-            _kernels_for(n_classes, source, out).backward(
+            kernel(
                 x, source.strides, run.labels, tile, task.squares, grads[run.sample], y, out.strides
             )
 
         return work
 
     with writing(gradient) as out:
+        kernel = _kernels_for(n_classes, source, out).backward
         for _ in Runs(task, n_classes).each(new_worker):
             pass
 

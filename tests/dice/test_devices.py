@@ -1,0 +1,169 @@
+"""What a GPU asks of the losses: few launches, bounded scratch, no waits, and the right stream."""
+
+import contextlib
+
+import pytest
+import torch
+
+from support import MiB, relative_error, value_and_gradient
+from torchdiet import DeepSupervision, DiceHead, DiceLoss, dice_loss, dice_score, edit, track_memory
+from torchdiet.compat import monai, nnunet
+from torchdiet.dice import kernels, targets
+from torchdiet.dice.task import Task, new_sums
+from torchdiet.measure.ledger import Ledger
+from torchdiet.measure.operators import count_operators
+
+BRAIN = (1, 117, 160, 192, 160)
+
+
+def needs_cuda(test):
+    skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+    return pytest.mark.cuda(skip(test))
+
+
+class Peak(Ledger):
+    highest = 0
+
+    def allocated(self, key, nbytes):
+        self.highest = max(self.highest, self.nbytes)
+
+
+def cost_of_a_step(monkeypatch, shape, dtype, **options):
+    """Operator calls, views included, and bytes beyond the gradient, with a GPU's chunks.
+
+    Meta tensors take every branch that CUDA tensors take, and raise if a value is read. A mode
+    sees one of our operators as a single call, so their insides are run and counted apart.
+    """
+    logits = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+    labels = torch.empty(shape[:1] + shape[2:], dtype=torch.long, device="meta")
+    loss = DiceLoss(**options)
+    calls = count_operators(lambda: torch.autograd.grad(loss(logits, labels), logits))
+
+    x, waits = logits.detach(), []
+    task = Task(
+        labels, None, None, loss.activation, loss.ignore_index, loss.lambda_ce > 0, False, False
+    )
+    monkeypatch.setattr(targets, "_read_all", lambda numbers: waits.append(1) or [0] * len(numbers))
+
+    def inside():
+        sums = new_sums(x, shape[1])
+        targets.check_values(task, x, shape[1])
+        kernels.forward(x, task, sums, "auto")
+        kernels.backward(x, task, sums, torch.empty_like(x), "auto")
+
+    with Peak(x.device) as ledger:
+        calls += count_operators(inside)
+    assert len(waits) == 1
+    return calls, ledger.highest - 2 * x.nbytes - labels.nbytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {}), (torch.float16, {"lambda_ce": 1.0, "ignore_index": 255})],
+)
+def test_the_torch_back_end_takes_the_brain_in_few_calls_and_little_memory(
+    monkeypatch, dtype, options
+):
+    calls, scratch = cost_of_a_step(monkeypatch, BRAIN, dtype, **options)
+    assert 100 < calls <= 500
+    assert 0 < scratch <= 512 * MiB
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_smaller_logits_get_smaller_chunks(monkeypatch, activation):
+    shape = (2, 14, 128, 128, 128)
+    _, scratch = cost_of_a_step(monkeypatch, shape, torch.float32, activation=activation)
+    assert scratch <= 0.6 * 4 * torch.Size(shape).numel()
+
+
+def drop_ins():
+    options = {"softmax": True, "to_onehot_y": True}
+    return [
+        monai.DiceLoss(**options, weight=[1.0, 2.0, 3.0]),
+        monai.DiceCELoss(**options, weight=torch.tensor([1.0, 2.0, 3.0])),
+        monai.DiceCELoss(sigmoid=True, to_onehot_y=True),
+        monai.GeneralizedDiceLoss(**options),
+        nnunet.MemoryEfficientSoftDiceLoss(torch.nn.Softmax(1)),
+        nnunet.DC_and_CE_loss({"batch_dice": True}, {}, ignore_label=7),
+    ]
+
+
+@pytest.mark.parametrize("loss", drop_ins(), ids=lambda loss: type(loss).__name__)
+def test_a_drop_ins_label_check_can_be_switched_off(device, loss):
+    logits, labels = torch.randn(2, 3, 4), torch.tensor([[[0, 1, 2, 9]]] * 2)
+    loss.check_target = True
+    expected = value_and_gradient(loss, logits, labels.clamp(max=2))
+    logits, labels = logits.to(device), labels.to(device)
+    with pytest.raises(ValueError, match="label 9"):
+        loss(logits, labels)
+    loss.check_target = False
+    with no_waiting(device):
+        actual = value_and_gradient(loss, logits, labels)
+    assert max(map(relative_error, actual, expected)) < 1e-5
+
+
+@contextlib.contextmanager
+def no_waiting(device):
+    """On CUDA, raise at any operator that makes the host wait for the device."""
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def test_without_the_label_check_nothing_waits_for_the_device(backend):
+    device, options = backend.device, {"check_target": False, "backend": backend.name}
+    logits = torch.randn(2, 3, 16, device=device, requires_grad=True)
+    labels = torch.randint(3, (2, 16), device=device)
+    weighted = DiceLoss(lambda_ce=1.0, class_weight=[1, 2, 3], batch_dice=True, **options)
+    regions = DiceLoss(activation="sigmoid", regions=[[1, 2], 2, 0], **options)
+    head = DiceHead(3, 3, spatial_dims=1, lambda_ce=1.0, **options).to(device)
+    with no_waiting(device):
+        loss = weighted(logits, labels, class_mask=torch.ones(2, 3)) + head(logits, labels)
+        loss = loss + DeepSupervision(regions)([logits, logits * 2], labels)
+        loss.backward()
+        scores = dice_score(head.predict(logits), labels, 3, check_target=False)
+    assert logits.grad.isfinite().all()
+    assert scores.shape == (2, 3)
+
+
+def test_editing_with_indices_on_the_host_waits_for_nothing(device):
+    x = torch.ones(4, 5, device=device, requires_grad=True)
+    with no_waiting(device):
+        points = edit(x)
+        points[[0, 0], torch.tensor([1, 1])] = 2 * points[[1, 2], [3, 4]]
+        points[3] = 0.0
+        points.tensor().sum().backward()
+    assert x.grad.sum() == 16
+
+
+@needs_cuda
+@pytest.mark.parametrize(("name", "scratch"), [("torch", 512 * MiB), ("triton", 64 * MiB)])
+def test_a_real_step_on_the_brain(name, scratch):
+    logits = torch.randn(BRAIN, device="cuda", requires_grad=True)
+    labels = torch.randint(117, (1, *BRAIN[2:]), device="cuda")
+    with track_memory("cuda") as run:
+        dice_loss(logits, labels, lambda_ce=1.0, backend=name).backward()
+    assert logits.nbytes <= run.added_bytes <= logits.nbytes + scratch
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_work_follows_the_tensors_device_and_the_current_stream(name):
+    """On the last card, which is not the current one if there are two."""
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    source = torch.randn(2, 14, 2**20, device=device)
+    labels = torch.randint(14, (2, 2**20), device=device)
+    loss = DiceLoss(lambda_ce=1.0, check_target=False, backend=name)
+    expected = value_and_gradient(loss, source, labels)
+    logits, stream = torch.zeros_like(source), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream), torch.cuda.device(0):
+        for _ in range(200):  # a kernel on any other stream would overtake these, and read zeros
+            logits.mul_(2)
+        actual = value_and_gradient(loss, logits.add_(source), labels)
+    stream.synchronize()
+    assert max(map(relative_error, actual, expected)) < 1e-5

@@ -1,0 +1,156 @@
+"""What only the Triton back end has to get right. Its values are tested with the others'."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from support import relative_error, value_and_gradient
+from torchdiet import DiceHead, dice_loss, estimate
+from torchdiet.dice import kernels
+from torchdiet.dice.task import Task, new_sums
+
+launch = pytest.importorskip("torchdiet.dice.kernels.gpu.launch", exc_type=ModuleNotFoundError)
+
+
+@pytest.fixture
+def card(device):
+    """A device that Triton runs on: CUDA, or the CPU under the interpreter."""
+    if device.type == "cpu" and not launch.INTERPRETED:
+        pytest.skip("Triton compiles for the card here")
+    return device
+
+
+def step(logits, labels, backend, **options):
+    return value_and_gradient(
+        dice_loss, logits, labels, scale=2.0**10, lambda_ce=1.0, backend=backend, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("classes", "voxels", "dtype", "channels_last"),
+    [
+        (2, 2064, torch.float16, False),
+        (14, 528, torch.float32, False),
+        (14, 77, torch.bfloat16, True),
+        (117, 80, torch.bfloat16, False),
+        (117, 13, torch.float32, True),
+        (2000, 16, torch.float16, False),
+        (2000, 7, torch.float32, False),
+        (2048, 5, torch.float32, True),
+    ],
+)
+def test_each_kind_of_tile_as_a_card_gets_it(card, classes, voxels, dtype, channels_last):
+    """These are too small for the interpreter to widen the tile, and mostly end in a ragged one."""
+    logits = torch.randn(2, classes, voxels, device=card).to(dtype)
+    logits = logits.mT.contiguous().mT if channels_last else logits
+    labels = torch.randint(-1, classes, (2, voxels), device=card)
+    value, gradient = step(logits, labels, "triton", ignore_index=-1)
+    expected = step(logits.double(), labels, "torch", ignore_index=-1)
+    assert relative_error(value, expected[0]) < 1e-6
+    assert relative_error(gradient, expected[1]) <= max(1e-5, torch.finfo(dtype).eps / 2)
+    assert gradient.stride() == logits.stride()
+
+
+def spread_out(values, strides):
+    """A copy with these strides. The gaps are never touched, so on a CPU they take no memory."""
+    return torch.empty_strided(
+        values.shape, strides, dtype=values.dtype, device=values.device
+    ).copy_(values)
+
+
+@pytest.mark.parametrize(
+    "strides",
+    [(2**30 + 16, 3, 1), (3, 2**30 + 16, 1), (3, 1, 2**30 + 16)],
+    ids=["samples", "classes", "voxels"],
+)
+def test_offsets_beyond_32_bits(card, strides):
+    """Each stride fits in 32 bits, and twice it does not."""
+    logits, labels = torch.randn(3, 3, 3, device=card).half(), torch.randint(3, (3, 3), device=card)
+    task = Task(labels, None, None, "softmax", None, True, False, False)
+    sums, expected_sums, expected = new_sums(logits, 3), new_sums(logits, 3), logits.clone()
+    grad_sums = torch.randn_like(sums)
+    kernels.forward(logits, task, expected_sums, "torch")
+    kernels.backward(logits, task, grad_sums, expected, "torch")
+
+    far = spread_out(logits, strides)
+    launch.forward(far, task, sums)
+    launch.backward(far, task, grad_sums, far)
+    assert relative_error(sums, expected_sums) < 1e-6
+    assert relative_error(far, expected) < 2e-3
+
+
+def test_nothing_beside_the_gradient_is_written(card):
+    logits, labels = torch.randn(2, 5, 37, device=card), torch.randint(5, (2, 37), device=card)
+    surroundings = torch.full((3, 9, 300), 7.0, device=card)
+    task = Task(labels, None, None, "softmax", None, False, False, False)
+    launch.backward(logits, task, new_sums(logits, 5), surroundings[:2, 1:6, 3:40])
+    assert (surroundings != 7).sum() == logits.numel()
+
+
+def test_every_run_gives_the_same_bits(card):
+    voxels = 3000 if launch.INTERPRETED else 2**22
+    logits = torch.randn(2, 14, voxels, device=card)
+    labels = torch.randint(14, (2, voxels), device=card)
+    first, second = (step(logits, labels, "triton") for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert max(map(relative_error, first, step(logits, labels, "torch"))) < 1e-5
+
+
+def test_the_head_hands_its_tiles_to_the_kernels(card, monkeypatch):
+    calls = []
+    run = launch._run
+    monkeypatch.setattr(launch, "_run", lambda *args: calls.append(args[0]) or run(*args))
+    head = DiceHead(4, 3, spatial_dims=1, backend="triton").to(card)
+    features, labels = torch.randn(1, 4, 16, device=card), torch.randint(3, (1, 16), device=card)
+    head(features, labels).backward()
+    assert calls == [launch.programs.forward, launch.programs.backward]
+    assert estimate(head, features, labels).peak_bytes > 0
+    assert len(calls) == 2  # fake tensors launch nothing
+
+
+def test_too_many_classes_for_a_tile_go_to_the_torch_back_end(card):
+    logits, labels = torch.randn(1, 2049, 3, device=card), torch.randint(2049, (1, 3), device=card)
+    torch.testing.assert_close(step(logits, labels, "triton"), step(logits, labels, "torch"))
+
+
+@pytest.mark.parametrize(
+    ("switch", "capability", "chosen"),
+    [("torch", (9, 0), None), ("triton", (7, 5), launch), ("triton", (6, 1), None)],
+)
+def test_one_switch_decides_what_auto_means_on_cuda(monkeypatch, switch, capability, chosen):
+    monkeypatch.setattr(kernels, "AUTO_ON_CUDA", switch)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    on_cuda = SimpleNamespace(shape=(1, 3, 8), is_cuda=True, device="cuda:0")
+    assert kernels.triton_for("auto", on_cuda) is chosen
+    assert kernels.triton_for("auto", torch.zeros(1, 3, 8)) is None
+
+
+def test_misuse_is_explained(monkeypatch):
+    logits, labels = torch.zeros(1, 3, 8), torch.zeros(1, 8)
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    with pytest.raises(ValueError, match=r"needs CUDA tensors, not cpu.*TRITON_INTERPRET=1"):
+        dice_loss(logits, labels, backend="triton")
+    monkeypatch.setitem(sys.modules, launch.__name__, None)
+    with pytest.raises(ImportError, match="needs Triton"):
+        dice_loss(logits, labels, backend="triton")
+
+
+def test_the_kernels_compile_for_three_generations_with_no_spills():
+    script = Path(__file__).with_name("compile_kernels.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    reports = [json.loads(line) for line in done.stdout.splitlines()]
+    compiled = {(report["card"], report["kernel"]) for report in reports}
+    assert compiled == {(sm, kernel) for sm in (75, 80, 90) for kernel in ("forward", "backward")}
+    for report in reports:
+        assert not report["spilled"]
+        assert not report["atomics"]
+        assert report["shared"] <= 48 * 1024
+        if report["form"].startswith("117 float32 contiguous"):  # 16 bytes for each thread at once
+            assert report["wide loads"]
+            assert report["wide stores"] == (report["kernel"] == "backward")
