@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from support import relative_error
+from support import generated, relative_error
 from torchdiet import edit, track_memory
 
 SHAPE = (3, 4, 5, 6)
@@ -36,16 +34,11 @@ def write_in_order(x, index, values):
     return torch.cat([x.flatten(), values.expand(points.shape).flatten()])[source].view(x.shape)
 
 
-@settings(max_examples=150)
-@given(
-    program=st.lists(
-        st.tuples(st.sampled_from(["read", "write", "snapshot"]), st.sampled_from(INDICES)),
-        max_size=8,
-    ),
-    layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
-)
-def test_any_program_matches_a_last_write_wins_reference(device, program, layout):
-    torch.manual_seed(len(program))
+@generated(150)
+def test_any_program_matches_a_last_write_wins_reference(device, choose):
+    steps = range(choose(*range(9)))
+    program = [(choose("read", "write", "snapshot"), choose(*INDICES)) for _ in steps]
+    layout = choose(torch.contiguous_format, torch.channels_last)
     x = torch.randn(SHAPE, dtype=torch.float64, device=device).contiguous(memory_format=layout)
     x.requires_grad_()
     results = []
@@ -153,6 +146,16 @@ def test_a_failed_write_changes_nothing():
     with pytest.raises(TypeError, match="dense tensor, but got a list"):
         edit([1.0])
     assert not points.tensor().any()
+
+
+@pytest.mark.parametrize("where", ["meta", "cuda"][: 1 + torch.cuda.is_available()])
+def test_an_index_on_the_host_is_checked_there(where):
+    points = edit(torch.zeros(SHAPE, device=where))
+    for index in INDICES:
+        points[index] = 1.0
+        assert points[index].shape == torch.zeros(SHAPE)[index].shape
+    with pytest.raises(IndexError, match="index 3 is out of bounds"):
+        points[[0, 3]] = 1
 
 
 def test_an_index_changed_in_place_is_read_afresh_and_reads_may_be_changed():

@@ -90,7 +90,12 @@ class _Snapshot(Function):
     def forward(ctx: Any, token: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.layout = buffer.shape, buffer.stride()
-        return token.detach(), lazy_clone(buffer)
+        # CUDA makes a deferred copy on the default stream, which no other stream waits for.
+        where = buffer.device
+        aside = buffer.is_cuda and torch.cuda.current_stream(where) != torch.cuda.default_stream(
+            where
+        )
+        return token.detach(), buffer.clone() if aside else lazy_clone(buffer)
 
     @staticmethod
     def backward(
@@ -137,7 +142,11 @@ class Editor:
     def __setitem__(self, index: Any, values: Tensor | complex) -> None:
         """Overwrite the points at `index`. Among duplicates, the last write wins."""
         points = self._locator.locate(index)
-        given = torch.as_tensor(values, dtype=self._flat.dtype, device=self._flat.device)
+        dtype, device = self._flat.dtype, self._flat.device
+        if isinstance(values, int | float | complex):  # `as_tensor` would wait for a GPU
+            given = torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+        else:
+            given = torch.as_tensor(values, dtype=dtype, device=device)
         while given.ndim > len(points.shape) and len(given) == 1:  # as torch does
             given = given[0]
         sides = itertools.zip_longest(given.shape[::-1], points.shape[::-1], fillvalue=1)

@@ -4,8 +4,11 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from torchdiet._torch_private import tensors_in
 
 _GRID_ELEMENTS = 2**15
 _FEW = 512  # Python handles this many integers sooner than torch can start on them
@@ -17,11 +20,16 @@ class Points:
 
     Attributes:
         shape: The shape of `x[index]`.
-        offsets: Their places in memory, as a flat tensor.
+        offsets: Their places in memory, as a flat tensor on x's device.
     """
 
-    def __init__(self, offsets: Tensor) -> None:
-        self.shape, self.offsets = offsets.shape, offsets.reshape(-1)
+    def __init__(self, offsets: Tensor, device: torch.device) -> None:
+        self.shape, self._found, self._device = offsets.shape, offsets.reshape(-1), device
+        self.offsets = self._sent(self._found)
+
+    def _sent(self, fresh: Tensor) -> Tensor:
+        """On x's device, with no wait for the work that is queued there."""
+        return fresh if fresh.device == self._device else fresh.to(self._device, non_blocking=True)
 
     @functools.cached_property
     def duplicates(self) -> tuple[Tensor, Tensor] | None:
@@ -29,12 +37,20 @@ class Points:
 
         None means that no point repeats. It is worth asking only where that stalls no device.
         """
-        offsets, n = self.offsets, self.offsets.numel()
+        offsets, n = self._found, self._found.numel()
         if offsets.is_cpu and n <= _FEW and len(set(offsets.tolist())) == n:
             return None
         ordered, order = offsets.sort(stable=True)  # which puts the last at the end of its run
         last = order.take(torch.searchsorted(ordered, offsets, right=True) - 1)
-        return last, last != torch.arange(n, device=last.device)
+        overwritten = last != torch.arange(n, device=last.device)
+        return self._sent(last), self._sent(overwritten)
+
+
+def _is_on_host(index: Any) -> bool:
+    """Whether an index lists points, and holds all its lists in the CPU's memory."""
+    parts = index if type(index) is tuple else (index,)
+    arrays = [part for part in parts if isinstance(part, Tensor | list | tuple | np.ndarray)]
+    return bool(arrays) and all(tensor.is_cpu for tensor in tensors_in(arrays))
 
 
 def _spelling(index: Any) -> Hashable | None:
@@ -52,33 +68,42 @@ def _spelling(index: Any) -> Hashable | None:
     return tuple(parts)
 
 
+def _grids(dense: Tensor, device: torch.device) -> list[Tensor]:
+    # Each step keeps its offsets for backward, so make them as narrow as the tensor allows.
+    dtype = torch.int32 if dense.numel() < 2**31 else torch.int64
+    grids = [torch.zeros((), dtype=dtype, device=device)]
+    for axis, (size, stride) in enumerate(zip(dense.shape, dense.stride(), strict=True)):
+        grid = torch.arange(size, dtype=dtype, device=device) * stride
+        grid = grid.view(size, *[1] * (dense.ndim - 1 - axis))
+        if grids[-1].numel() * size <= _GRID_ELEMENTS:  # fewer grids mean fewer lookups
+            grid = grid + grids.pop()
+        grids.append(grid)
+    return [grid.expand(dense.shape) for grid in grids]
+
+
 class Locator:
     """Turns indices into `Points`, for one dense tensor's shape and strides.
 
     It applies the index to a few grids whose sum is each element's offset. Each grid varies along
     only some axes and is expanded along the rest, so it takes little memory; and as torch itself
     reads the index, all of torch's rules and errors hold.
+
+    An index on the host is looked up on the host. torch would copy it to a GPU and wait, once for
+    each grid, and would meet a point out of range with an assertion that ends the process.
     """
 
     def __init__(self, dense: Tensor) -> None:
-        # Each step keeps its offsets for backward, so make them as narrow as the tensor allows.
-        dtype = torch.int32 if dense.numel() < 2**31 else torch.int64
-        grids = [dense.new_zeros((), dtype=dtype)]
-        for axis, (size, stride) in enumerate(zip(dense.shape, dense.stride(), strict=True)):
-            grid = torch.arange(size, dtype=dtype, device=dense.device) * stride
-            grid = grid.view(size, *[1] * (dense.ndim - 1 - axis))
-            if grids[-1].numel() * size <= _GRID_ELEMENTS:  # fewer grids mean fewer lookups
-                grid = grid + grids.pop()
-            grids.append(grid)
-        self._grids = [grid.expand(dense.shape) for grid in grids]
+        self._device, self._grids = dense.device, _grids(dense, dense.device)
+        self._host_grids = None if dense.is_cpu else _grids(dense, torch.device("cpu"))
         self._recent: dict[Hashable, Points] = {}
 
     def locate(self, index: Any) -> Points:
         """The points of `x[index]`. Loops tend to repeat an index, so recent ones are kept."""
         key = _spelling(index)
         if (points := self._recent.get(key)) is None:
-            first, *others = (grid[index] for grid in self._grids)
-            points = Points(sum(others, start=first))
+            grids = self._host_grids if self._host_grids and _is_on_host(index) else self._grids
+            first, *others = (grid[index] for grid in grids)
+            points = Points(sum(others, start=first), self._device)
             small = points.offsets.numel() <= _REMEMBERED_POINTS
             if key is not None and small and not torch.is_inference_mode_enabled():
                 self._recent[key] = points

@@ -36,7 +36,9 @@ class MemoryRun(PrintsAsTable):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._timeline: Timeline | None = None
+        # On CUDA the allocator keeps totals of its own, which also cover other threads.
         self._allocator_peak = 0
+        self._allocator_end: int | None = None
 
     @property
     def timeline(self) -> Timeline:
@@ -58,7 +60,8 @@ class MemoryRun(PrintsAsTable):
     @property
     def retained_bytes(self) -> int:
         """The end above the start. It is negative if the block freed more than it kept."""
-        return self.timeline.levels[-1] - self.timeline.levels[0]
+        levels = self.timeline.levels
+        return (levels[-1] if self._allocator_end is None else self._allocator_end) - levels[0]
 
     def plot(self, *, title: str | None = None, names: Mapping[str, str] | None = None) -> "Figure":
         """Draw the timeline. `names` replaces operator names: `{"softmax": "probabilities"}`."""
@@ -119,7 +122,8 @@ class _Recording:
                 self.builder.allocate(event.address, event.nbytes, _block_name(event.scopes))
             else:
                 self.builder.free(event.address, -event.nbytes if self.on_cuda else 0)
-        if self.on_cuda:  # the allocator's own peak also covers other threads
+        if self.on_cuda:  # read at each pause, before a nested run resets the peak
+            self.run._allocator_end = torch.cuda.memory_allocated(self.run.device)
             peak = torch.cuda.max_memory_allocated(self.run.device)
             self.run._allocator_peak = max(self.run._allocator_peak, peak)
 
