@@ -72,3 +72,44 @@ def test_no_other_module_uses_a_private_torch_name():
     sources = Path(torchdiet.__file__).parent.rglob("*.py")
     users = [p.name for p in sources if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", p.read_text())]
     assert users == ["_torch_private.py"]
+
+
+def test_sequence_numbers():
+    result = torch.ones(1, requires_grad=True).exp()
+    assert private.sequence_number(result.grad_fn) == private.nodes_made() - 1
+
+
+def test_node_types():
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    x = torch.ones(3, requires_grad=True)
+    edited = x.clone()
+    edited[0] = 2
+    assert all(private.is_node_type(type(t.grad_fn)) for t in (x.exp(), Copy.apply(x), edited))
+    assert not private.is_node_type(torch.Tensor)
+
+
+def test_saved_tensor_hooks():
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", print):
+        result = torch.ones(3, requires_grad=True).exp()
+    assert private.saved_objects(result.grad_fn) == ["packed", print]
+    assert isinstance(result.grad_fn._raw_saved_result, private.SavedTensor)
+
+
+def test_the_base_of_a_view():
+    base = torch.ones(3, requires_grad=True).exp()
+    with torch.no_grad():
+        view = base[:1]
+    assert private.autograd_links(view) == ([base.grad_fn], None)
+    assert private.element_bytes(view) == 4
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_real_storages():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    hollow = private.hollow_tensor(Hollow, torch.ones(3), torch.device("cpu"))
+    tensors = [hollow, torch.nn.Parameter(torch.ones(3)), torch.eye(3).to_sparse_csr()]
+    assert [len(private.real_storages(tensor)) for tensor in tensors] == [0, 1, 3]

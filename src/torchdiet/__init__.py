@@ -9,7 +9,8 @@ from torchdiet.dice.metric import dice_coefficient, dice_score
 from torchdiet.dice.sums import dice_sums
 from torchdiet.dice.supervision import DeepSupervision
 from torchdiet.editing import edit
-from torchdiet.leaks.growth import find_leaks
+from torchdiet.leaks.growth import find_leaks, watch_leaks
+from torchdiet.leaks.notebook import notebook_memory, release_notebook
 from torchdiet.measure.estimate import estimate
 from torchdiet.measure.limit import memory_limit
 from torchdiet.measure.memory import track_memory
@@ -36,5 +37,8 @@ __all__ = [
     "load_image",
     "load_labels",
     "memory_limit",
+    "notebook_memory",
+    "release_notebook",
     "track_memory",
+    "watch_leaks",
 ]

@@ -28,17 +28,26 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "ProfilerEvent",
+    "SavedTensor",
     "TorchDispatchMode",
     "address_of",
+    "autograd_links",
     "current_backward_node",
+    "element_bytes",
     "hollow_tensor",
+    "is_node_type",
     "lazy_clone",
     "map_tensors",
     "no_dispatch_modes",
+    "nodes_made",
+    "operator_name",
     "plain_torch",
     "profiler_is_running",
     "quiet_allocator",
+    "real_storages",
+    "saved_objects",
     "saved_tensors",
+    "sequence_number",
     "start_profiler",
     "stop_profiler",
     "storages_of",
@@ -121,15 +130,100 @@ def _saved_slots(node_type: type) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
 
 
-def saved_tensors(node: Node) -> list[Tensor]:
-    """What a graph node holds for backward. Unpack hooks do not run, so nothing is recomputed."""
+def _saved(node: Node, field: str) -> list[Any]:
     found = []
     for name in _saved_slots(type(node)):
-        with contextlib.suppress(RuntimeError):  # backward has released this slot
+        try:
             slot = getattr(node, name)
             for saved in slot if isinstance(slot, tuple) else (slot,):
-                found += tensors_in(getattr(saved, "data", None))
+                found.append(getattr(saved, field, None))
+        except RuntimeError:  # backward has released this slot
+            continue
     return found
+
+
+def saved_tensors(node: Node) -> list[Tensor]:
+    """What a graph node holds for backward. Unpack hooks do not run, so nothing is recomputed."""
+    return [saved for saved in _saved(node, "data") if issubclass(type(saved), Tensor)]
+
+
+def saved_objects(node: Node) -> list[Any]:
+    """Like `saved_tensors`, with whatever pack hooks returned, and the hooks that unpack it."""
+    return [*_saved(node, "data"), *_saved(node, "unpack_hook")]
+
+
+SavedTensor: Any = torch._C._autograd.SavedTensor  # a checkpoint keeps its inputs in these
+
+
+def is_node_type(kind: type) -> bool:
+    """Whether instances are graph nodes. The `ctx` of a custom Function is one."""
+    if issubclass(kind, torch._C._FunctionBase):
+        return True
+    if type(kind) is not type:
+        return False
+    known = vars(torch._C._functions).get(kind.__name__) is kind  # type: ignore[attr-defined, unused-ignore]
+    return known or (kind.__module__, kind.__name__) == ("builtins", "CppFunction")
+
+
+def sequence_number(node: Node) -> int:
+    """How many nodes its thread had made before this one."""
+    return node._sequence_nr()
+
+
+def nodes_made() -> int:
+    """How many graph nodes this thread has made. An operator's node is made before it runs."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, unused-ignore]
+
+
+# Going through the base class keeps a subclass's own properties from running.
+_PLAIN: Any = torch._C.TensorBase
+
+
+def autograd_links(tensor: Tensor) -> tuple[list[Node], Tensor | None]:
+    """The nodes that a tensor keeps alive, its own first, and its `.grad`."""
+    nodes, grad = [], None
+    try:
+        if (base := _PLAIN._base.__get__(tensor)) is not None:
+            nodes.append(_PLAIN.grad_fn.__get__(base))
+        nodes.insert(0, _PLAIN.grad_fn.__get__(tensor))
+        if _PLAIN.is_leaf.__get__(tensor) or _PLAIN.retains_grad.__get__(tensor):
+            grad = _PLAIN.grad.__get__(tensor)
+    except RuntimeError:  # a view whose base changed under no_grad
+        pass
+    return [node for node in nodes if node is not None], grad
+
+
+def real_storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """Like `storages_of`, but a hollow tensor has none, and no method of a subclass runs."""
+    try:
+        storage = _PLAIN.untyped_storage(tensor)
+        if type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(_PYTHON_KEY):
+            return [storage] if storage.data_ptr() else []
+        return [storage]
+    except (RuntimeError, ValueError):
+        pass
+    layout = _PLAIN.layout.__get__(tensor)
+    with no_dispatch_modes(), torch.no_grad():
+        parts = [getattr(_PLAIN, name)(tensor) for name in _SPARSE_PARTS.get(layout, ())]
+    return [_PLAIN.untyped_storage(part) for part in parts]
+
+
+_PYTHON_KEY = torch._C.DispatchKey.Python
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def element_bytes(tensor: Tensor) -> int:
+    """The size of a tensor's own elements, which for a view may be less than its storage's."""
+    return _PLAIN.numel(tensor) * _PLAIN.element_size(tensor)
+
+
+def operator_name(op: Any) -> str:
+    """For example, "convolution"."""
+    return op.__name__.partition(".")[0]
 
 
 class ProfilerEvent(NamedTuple):

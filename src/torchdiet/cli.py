@@ -1,6 +1,7 @@
 """The `torchdiet` command."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import sys
@@ -34,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     parser = argparse.ArgumentParser(
-        "torchdiet", description="Run and build 'Where Did the Memory Go?'.", allow_abbrev=False
+        "torchdiet",
+        description="Run and build 'Where Did the Memory Go?', or find a script's leaks.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"torchdiet {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -56,6 +59,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     build.add_argument("--repository", metavar="OWNER/NAME", help="GitHub address, for Colab")
     build.set_defaults(chapters=[])
+
+    leaks = commands.add_parser(
+        "leaks",
+        help="run a script for a few steps, and report what it leaks",
+        description="Run a script for a few steps, and report what it leaks. Options go before "
+        "the script; all that follows it is the script's own.",
+        epilog="Exit codes: 0 no leak, 1 a leak, 2 no verdict, 3 the script failed.",
+        allow_abbrev=False,
+    )
+    leaks.add_argument("--json", action="store_true", help="print the report as JSON")
+    leaks.add_argument("--steps", type=int, default=10, help="steps to watch (default: 10)")
+    leaks.add_argument("--warmup", type=int, default=3, help="steps to run first (default: 3)")
+    leaks.add_argument(
+        "--signal",
+        choices=["auto", "optimizer", "backward", "loop"],
+        default="auto",
+        help="what marks a step (default: auto, the first of these that the script has)",
+    )
+    leaks.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    leaks.add_argument("script", help="a Python file")
+    leaks.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's arguments")
     return parser
 
 
@@ -121,11 +145,43 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _leaks(options: argparse.Namespace) -> int:
+    from torchdiet.leaks import command
+    from torchdiet.leaks.recorder import check_counts
+    from torchdiet.leaks.script import watch_script
+
+    if not Path(options.script).is_file():
+        raise UsageError(f"there is no file {options.script!r}; name a Python script")
+    if options.script.endswith(".ipynb"):
+        raise UsageError(f"{options.script} is a notebook; use torchdiet.watch_leaks inside it")
+    try:
+        check_counts(options.steps, options.warmup)
+        device = resolve_device(options.device)
+    except ValueError as error:
+        raise UsageError(error) from None
+    with command.output_to_stderr() if options.json else contextlib.nullcontext():
+        run = watch_script(
+            options.script,
+            options.arguments,
+            steps=options.steps,
+            warmup=options.warmup,
+            device=device,
+            signal=options.signal,
+        )
+    if run.error is not None:
+        command.print_error(run.error)
+    print(command.as_json(run) if options.json else command.as_text(run), flush=True)
+    return command.exit_code(run)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command. Returns 0, or 1 if something failed, or 2 if the request was refused."""
+    """Run the command. Returns 0, or 1 if something failed, or 2 if the request was refused.
+
+    `leaks` has codes of its own.
+    """
     options = _parser().parse_args(arguments)
     try:
-        return _run(options)
+        return _leaks(options) if options.command == "leaks" else _run(options)
     except (UsageError, BuildError, OSError) as error:
         print(f"torchdiet: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

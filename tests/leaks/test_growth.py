@@ -12,6 +12,8 @@ from torchdiet import find_leaks
 
 ACTIVATION = 64 * 32 * 4
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 
 @pytest.fixture
 def model(device):

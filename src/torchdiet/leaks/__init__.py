@@ -1,1 +1,1 @@
-"""Find out whether a training step leaves memory behind."""
+"""Find out what a step leaves behind, who holds it, and what a notebook hides."""

@@ -1,114 +1,40 @@
-"""`find_leaks`: does a step leave something behind, every time?"""
+"""`find_leaks` and `watch_leaks`: does a step leave something behind, and who holds it?"""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
 
-import numpy as np
-import torch
-
-from torchdiet.display.tables import PrintsAsTable, Table
-from torchdiet.display.units import format_bytes, format_number
-from torchdiet.measure.census import repeated_census
-from torchdiet.measure.devices import DeviceLike, measured_on, resolve_device
-from torchdiet.measure.ledger import Ledger
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from torchdiet.leaks.lines import UserCode
+from torchdiet.leaks.recorder import FEWEST_STEPS, Recorder, check_counts
+from torchdiet.leaks.report import LeakReport
+from torchdiet.measure.devices import DeviceLike, resolve_device
 
 
-def _growth_per_step(series: Sequence[int]) -> float:
-    """The rate of lasting growth, or 0.
-
-    Growth lasts if both the floor and the ceiling rise from each third of the run to the next.
-    A plateau stops raising the ceiling, and a cycle or a spike never raises the floor.
-    """
-    thirds = np.array_split(np.asarray(series), 3)
-    floors, ceilings = [third.min() for third in thirds], [third.max() for third in thirds]
-    if (np.diff(floors) > 0).all() and (np.diff(ceilings) > 0).all():
-        return float(floors[2] - floors[0]) / (len(thirds[0]) + len(thirds[1]))
-    return 0.0
-
-
-@dataclass(frozen=True, repr=False)
-class LeakReport(PrintsAsTable):
-    """What `find_leaks` saw. Each series starts at the end of the warm-up, then has one per step.
-
-    Attributes:
-        live_bytes: Bytes in live tensors.
-        live_tensors: Live tensors. Views of one storage count once.
-        graph_nodes: Live autograd nodes.
-        device: The device whose tensors were counted.
-    """
-
-    live_bytes: tuple[int, ...]
-    live_tensors: tuple[int, ...]
-    graph_nodes: tuple[int, ...]
-    device: torch.device
-
-    @property
-    def bytes_per_step(self) -> float:
-        """Lasting growth in bytes, or 0."""
-        return _growth_per_step(self.live_bytes)
-
-    @property
-    def tensors_per_step(self) -> float:
-        """Lasting growth in tensors, or 0."""
-        return _growth_per_step(self.live_tensors)
-
-    @property
-    def nodes_per_step(self) -> float:
-        """Lasting growth in graph nodes, or 0."""
-        return _growth_per_step(self.graph_nodes)
-
-    @property
-    def leaking(self) -> bool:
-        """Whether bytes, tensors or graph nodes keep growing."""
-        return bool(self.bytes_per_step or self.tensors_per_step or self.nodes_per_step)
-
-    def plot(self, *, title: str | None = None) -> "Figure":
-        """Draw live bytes against steps."""
-        from torchdiet.display import figures
-
-        return figures.lines(
-            range(len(self.live_bytes)),
-            {"live tensors": self.live_bytes},
-            title=title or self._verdict(),
-            source=measured_on(self.device),
-            xlabel="steps after warm-up",
-            ylabel="memory",
-        )
-
-    def _verdict(self) -> str:
-        steps = len(self.live_bytes) - 1
-        if self.leaking:
-            return f"Leaking: still growing after {steps} steps."
-        return f"No leak: nothing kept growing over {steps} steps."
-
-    def _table(self) -> Table:
-        rows = [
-            (name, spell(series[0]), spell(series[-1]), spell(_growth_per_step(series)))
-            for name, series, spell in [
-                ("Memory", self.live_bytes, format_bytes),
-                ("Tensors", self.live_tensors, format_number),
-                ("Graph nodes", self.graph_nodes, format_number),
-            ]
-        ]
-        header = ("", "After warm-up", "At the end", "Growth per step")
-        return Table(header, rows, self._verdict(), measured_on(self.device))
+def _attach(report: LeakReport, error: BaseException) -> None:
+    """Let what was found so far travel with the exception, and print under its message."""
+    vars(error)["leak_report"] = report
+    note = f"\nWhat the leak finder saw before this error:\n{report}"
+    BaseException.add_note(error, note)
+    ipython = sys.modules.get("IPython")
+    if ipython and ipython.version_info < (8, 14) and ipython.get_ipython():  # it omits notes
+        print(note, file=sys.stderr)
 
 
 def find_leaks(
     step: Callable[[], object], *, steps: int = 10, warmup: int = 3, device: DeviceLike = "auto"
 ) -> LeakReport:
-    """Run a step many times, and report whether tensors or graph nodes pile up.
+    """Run a step many times, and report what piles up, who holds it and what to change.
 
     It counts after each step and after garbage collection, and sees tensors that only autograd
     holds. The step really runs, `warmup + steps` times, so a model in it really trains.
 
-    A buffer that is still filling looks like a leak. Choose `steps` so that any queue is full,
-    and any cycle of gradient accumulation has come round, well before the end.
+    Choose `steps` so that anything periodic, such as gradient accumulation or a list that you
+    trim, comes round well before the end. Until then it looks like a leak.
+
+    If the step raises, so does this. The report on the steps until then is printed with the
+    exception, and is its attribute `leak_report`.
 
     Args:
         step: One iteration of your loop, as a function with no arguments.
@@ -119,27 +45,104 @@ def find_leaks(
     Example:
         >>> history = []
         >>> report = find_leaks(lambda: history.append(torch.ones(256)), device="cpu")
-        >>> report.leaking, report.bytes_per_step
-        (True, 1024.0)
+        >>> report.leaking, report.bytes_per_step, report.findings[0].holder
+        (True, 1024.0, 'history')
     """
     if not callable(step):
         raise TypeError(f"step is a {type(step).__name__}; pass the function itself, or a lambda")
-    if steps < 3 or warmup < 0:
-        raise ValueError(f"need steps >= 3 and warmup >= 0, but got {steps} and {warmup}")
-    where = resolve_device(device)
+    check_counts(steps, warmup)
+    files = [sys._getframe(1).f_code.co_filename]
+    if type(function := step.__func__ if type(step) is MethodType else step) is FunctionType:
+        files.append(function.__code__.co_filename)
 
-    with contextlib.closing(Ledger(where)) as ledger, repeated_census(where) as take_census:
+    with Recorder(resolve_device(device), warmup, UserCode(*files)) as recorder:
+        recorder.begin()
+        for _ in range(warmup + steps):
+            try:
+                step()
+            except BaseException as error:
+                _attach(recorder.report(step, error.__traceback__), error)
+                raise
+            recorder.count()
+        return recorder.report(step)
 
-        def count_after(n_steps: int) -> tuple[int, int, int]:
-            # The ledger sees what the step's operators make, wherever it ends up. The census
-            # adds the graph, and tensors that no operator touched.
-            with ledger:
-                for _ in range(n_steps):
-                    step()
-            census = take_census()
-            ledger.add(census.storages)
-            return ledger.nbytes, ledger.count, census.graph_nodes
 
-        counts = [count_after(n_steps) for n_steps in [warmup] + [1] * steps]
-    live_bytes, live_tensors, graph_nodes = zip(*counts, strict=True)
-    return LeakReport(live_bytes, live_tensors, graph_nodes, where)
+class LeakWatch:
+    """What `watch_leaks` gives."""
+
+    def __init__(self, recorder: Recorder, last_step: int | None) -> None:
+        self._recorder, self._last_step = recorder, last_step
+        self._report: LeakReport | None = None
+        self._thread: int | None = threading.get_ident()
+
+    def step(self) -> None:
+        """Mark the end of a step. Call it once in each, always at the same place."""
+        if self._thread is None:
+            raise RuntimeError("this watch has ended; call step() inside the with block")
+        if self._thread != threading.get_ident():
+            raise RuntimeError("call step() on the thread that entered watch_leaks")
+        if self._report is None:
+            self._recorder.count()
+            if self._recorder.steps_done == self._last_step:
+                self._report = self._recorder.report()
+                self._recorder.pause()
+            else:
+                self._recorder.look_ahead()
+
+    @property
+    def report(self) -> LeakReport:
+        """The report on the steps so far. After the `with` block, the final one."""
+        return self._report or self._recorder.report()
+
+    def _end(self, error: BaseException | None) -> None:
+        self._thread = None
+        self._report = self._report or self._recorder.report(None, error and error.__traceback__)
+        del self._recorder
+        if error is not None and not isinstance(error, GeneratorExit):
+            _attach(self._report, error)
+
+    def __repr__(self) -> str:
+        return repr(self._report) if self._report else "Still watching for leaks."
+
+
+@contextlib.contextmanager
+def _watching(recorder: Recorder, last_step: int | None) -> Iterator[LeakWatch]:
+    with recorder:
+        recorder.begin()
+        watch = LeakWatch(recorder, last_step)
+        try:
+            yield watch
+        except BaseException as error:
+            watch._end(error)
+            raise
+        watch._end(None)
+
+
+def watch_leaks(
+    *, steps: int | None = None, warmup: int = 3, device: DeviceLike = "auto"
+) -> contextlib.AbstractContextManager[LeakWatch]:
+    """`find_leaks` for a loop that is not a function: call `watch.step()` once per iteration.
+
+    If the block raises, `watch.report` has what was found until then, and so has the exception.
+
+    Args:
+        steps: Steps to watch after the warm-up, at least 3. The rest of the loop then runs
+            unwatched. None watches them all, though each count walks every live graph, so a long
+            run that leaks gets slower and slower.
+        warmup: The first steps, in which gradients and optimizer state may appear.
+        device: Whose tensors to count: "cpu", "cuda", "cuda:N" or "auto".
+
+    Example:
+        >>> weight, total = torch.ones(256, requires_grad=True), 0
+        >>> with watch_leaks(device="cpu") as watch:
+        ...     for _ in range(10):
+        ...         total = total + weight.exp().sum()
+        ...         watch.step()
+        >>> finding = watch.report.findings[0]
+        >>> finding.holder, finding.route
+        ('total', 'saved for backward by ExpBackward0')
+    """
+    check_counts(FEWEST_STEPS if steps is None else steps, warmup)
+    user = UserCode(sys._getframe(1).f_code.co_filename)
+    recorder = Recorder(resolve_device(device), warmup, user)
+    return _watching(recorder, None if steps is None else warmup + steps)

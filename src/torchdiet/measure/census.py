@@ -1,19 +1,21 @@
 """A count of what is alive right now, including what only autograd holds."""
 
-import contextlib
 import gc
 import itertools
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from torchdiet._torch_private import address_of, plain_torch, saved_tensors, storages_of
-
-_FROZEN_AT_START = 1000  # some Python versions freeze a few hundred objects of their own
+from torchdiet._torch_private import (
+    address_of,
+    autograd_links,
+    plain_torch,
+    saved_tensors,
+    storages_of,
+)
 
 
 @dataclass(frozen=True)
@@ -39,25 +41,31 @@ def python_tensors() -> list[Tensor]:
     return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
 
 
-@contextlib.contextmanager
-def repeated_census(device: torch.device) -> Iterator[Callable[[], Census]]:
-    """Give a function that collects garbage and takes a census, quickly enough for a loop.
+def follow_graphs(start: Iterable[Tensor]) -> tuple[list[Tensor], list[Node]]:
+    """These tensors with all that their gradients and graphs hold, and the graphs' nodes."""
+    pending = list(start)
+    tensors: dict[int, Tensor] = {}
+    nodes: dict[int, Node] = {}
+    unvisited: list[Node | None] = []
 
-    Most of a process's million objects are imported code. Freezing hides them from the collector,
-    so that each census scans only what is new, and the few older tensors.
-    """
-    gc.collect()
-    older = [weakref.ref(tensor) for tensor in python_tensors()]
-
-    def census() -> Census:
-        gc.collect()
-        return take_census(device, [tensor for ref in older if (tensor := ref()) is not None])
-
-    with contextlib.ExitStack() as stack:
-        if gc.get_freeze_count() < _FROZEN_AT_START:  # thawing would undo the program's own freeze
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        yield census
+    with plain_torch():
+        while pending or unvisited:
+            if pending:
+                tensor = pending.pop()
+                if id(tensor) in tensors:
+                    continue
+                tensors[id(tensor)] = tensor
+                own_nodes, grad = autograd_links(tensor)
+                unvisited += own_nodes
+                if grad is not None:
+                    pending.append(grad)
+            elif (node := unvisited.pop()) is not None and id(node) not in nodes:
+                nodes[id(node)] = node
+                unvisited += [parent for parent, _ in node.next_functions]
+                pending += saved_tensors(node)
+                if issubclass(type(leaf := getattr(node, "variable", None)), Tensor):
+                    pending.append(leaf)  # type: ignore[arg-type]
+    return list(tensors.values()), list(nodes.values())
 
 
 def take_census(device: torch.device, also: Iterable[Tensor] = ()) -> Census:
@@ -66,30 +74,9 @@ def take_census(device: torch.device, also: Iterable[Tensor] = ()) -> Census:
     The garbage collector alone is not enough: a tensor saved for backward, or a `.grad` that
     nobody has read, has no Python object.
     """
-    tensors = [*python_tensors(), *also]
-    storages: dict[int, torch.UntypedStorage] = {}
-    seen: dict[int, Tensor] = {}
-    nodes: set[Node] = set()
-    unvisited: list[Node | None] = []
-
+    tensors, nodes = follow_graphs([*python_tensors(), *also])
     with plain_torch():
-        while tensors or unvisited:
-            if tensors:
-                tensor = tensors.pop()
-                if id(tensor) in seen:
-                    continue
-                seen[id(tensor)] = tensor
-                storages |= {id(s): s for s in storages_of(tensor) if s.device == device}
-                with contextlib.suppress(RuntimeError):  # a view whose base changed under no_grad
-                    unvisited.append(tensor.grad_fn)
-                    if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
-                        tensors.append(tensor.grad)
-            elif (node := unvisited.pop()) is not None and node not in nodes:
-                nodes.add(node)
-                unvisited += [parent for parent, _ in node.next_functions]
-                tensors += saved_tensors(node)
-                if isinstance(leaf := getattr(node, "variable", None), Tensor):
-                    tensors.append(leaf)
+        storages = {id(s): s for t in tensors for s in storages_of(t) if s.device == device}
         # Lazy clones and arrays from NumPy are separate storages over the same memory.
         distinct = {(address_of(s), s.nbytes()): s for s in storages.values()}
     return Census(list(distinct.values()), len(nodes))

@@ -1,0 +1,88 @@
+"""`torchdiet leaks`: what it prints, and its exit code."""
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torchdiet.leaks.lines import is_own_file
+from torchdiet.leaks.report import plain_data
+from torchdiet.leaks.script import ScriptRun
+
+FORMAT = 1
+CLEAN, LEAK, NO_VERDICT, SCRIPT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+
+_STEP_IS = {
+    "optimizer": "A step is one update by the optimizer",
+    "backward": "A step is one call of backward",
+    "loop": "A step is one iteration of the loop",
+}
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Divert the file descriptor too, so that C code and child processes follow."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def exit_code(run: ScriptRun) -> int:
+    """A leak comes first, since it may well be why the script failed."""
+    if run.report is not None and run.report.leaking:
+        return LEAK
+    if run.error is not None:
+        return INTERRUPTED if isinstance(run.error, KeyboardInterrupt) else SCRIPT_FAILED
+    return CLEAN if run.report is not None and run.report.complete else NO_VERDICT
+
+
+def print_error(error: BaseException) -> None:
+    """Print the script's traceback as Python would have, without our frames."""
+    if isinstance(error, SystemExit):
+        print(f"torchdiet: the script exited with {error.code!r}", file=sys.stderr)
+        return
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = [frame for frame in described.stack if not is_own_file(frame.filename)]
+    print("".join(described.format()), end="", file=sys.stderr)
+
+
+def as_text(run: ScriptRun) -> str:
+    """The report, and what was taken for a step."""
+    if run.report is None or run.beat is None:
+        return (
+            "No verdict: no steps were found. No optimizer step, backward call or loop that makes "
+            "tensors came round twice on the main thread."
+        )
+    place = f", at `{run.beat.line}`" if run.beat.line else ""
+    lines = [f"{run.report}\n", f"{_STEP_IS[run.beat.signal]}{place}."]
+    if run.stopped:
+        lines.append("The script was stopped once enough steps had been seen.")
+    elif not run.report.complete and run.error is None:
+        lines.append("Let the script run for more steps, or lower --warmup.")
+    return "\n".join(lines)
+
+
+def as_json(run: ScriptRun) -> str:
+    """The same as one JSON object."""
+    data: dict[str, Any] = {
+        "format": FORMAT,
+        "exit_code": exit_code(run),
+        "leaking": exit_code(run) == LEAK,
+        "step": run.beat and {"signal": run.beat.signal, "line": plain_data(run.beat.line)},
+        "stopped": run.stopped,
+        "error": None,
+        "report": plain_data(run.report),
+    }
+    if run.error is not None:
+        data["error"] = "".join(traceback.format_exception_only(run.error)).strip()
+    return json.dumps(data, indent=2)

@@ -1,0 +1,181 @@
+"""`torchdiet leaks`."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from support import run_python
+from torchdiet.cli import main
+
+pytestmark = pytest.mark.usefixtures("small_heap")
+
+SET_UP = """\
+import sys
+import torch
+
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+x, history = torch.ones(4, 8), []
+"""
+TRAINING = """
+    data = []
+    for i in range(200):  # it grows, but is not the training loop
+        data.append(torch.ones(4, 8))
+
+    def train(keep):
+        for epoch in range(10**6):
+            for batch in data:
+                try:
+                    loss = model(batch).sum()
+                    loss.backward()
+                    optimizer.step()
+                except Exception:
+                    pass
+                history.append(loss if keep else loss.item())
+                print("one step")
+
+    if __name__ == "__main__":
+        train(sys.argv[1:] == ["--json", "--keep"])
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        (tmp_path / "train.py").write_text(SET_UP + textwrap.dedent(body))
+        return str(tmp_path / "train.py")
+
+    return write
+
+
+@pytest.fixture
+def leaks(script, capfd):
+    def run(body, *options, arguments=()):
+        code = main(["leaks", "--json", "--device", "cpu", *options, script(body), *arguments])
+        out, err = capfd.readouterr()
+        data = json.loads(out)
+        assert (data["format"], data["exit_code"]) == (1, code)
+        findings = data["report"]["findings"] if data["report"] else []
+        return data | {"stderr": err, "holders": [finding["holder"] for finding in findings]}
+
+    return run
+
+
+def test_a_leak_in_a_training_script(leaks):
+    before = sys.argv, sys.modules["__main__"], torch.autograd.backward, sys.gettrace()
+    run = leaks(TRAINING, arguments=["--json", "--keep"])
+    assert (run["exit_code"], run["leaking"], run["stopped"]) == (1, True, True)
+    assert run["holders"] == ["history"]
+    assert run["report"]["findings"][0]["line"]["code"] == "loss = model(batch).sum()"
+    assert (run["step"]["signal"], run["step"]["line"]["code"]) == ("optimizer", "optimizer.step()")
+    assert run["stderr"].count("one step") == 14
+    assert before == (sys.argv, sys.modules["__main__"], torch.autograd.backward, sys.gettrace())
+
+
+def test_a_clean_script_in_a_fresh_process_without_the_book_extra(script):
+    printed = run_python(f"""
+        import gc, sys
+        for name in ("papermill", "jupytext", "ipykernel", "nbformat", "IPython", "yaml", "psutil"):
+            sys.modules[name] = None
+        from torchdiet.cli import main
+        print(main(["leaks", {script(TRAINING)!r}]), gc.get_freeze_count())
+    """)
+    assert "No leak: nothing kept growing over 10 steps." in printed
+    assert "A step is one update by the optimizer, at `train.py:" in printed
+    assert printed.endswith("\n0 0")
+
+
+def test_two_optimizers_and_accumulation_make_one_step(leaks):
+    run = leaks("""
+        other = torch.optim.SGD(model.parameters(), lr=0.1)
+        while True:
+            for _ in range(3):
+                model(x).sum().backward()
+            for each in (optimizer, other):
+                each.step()
+            history.append(torch.ones(100))
+    """)
+    assert (run["holders"], run["report"]["bytes_per_step"]) == (["history"], 400)
+
+
+def test_backward_with_no_optimizer(leaks):
+    run = leaks("""
+        total = 0
+        while True:
+            loss = model(x).sum()
+            loss.backward()
+            total += loss
+    """)
+    assert (run["step"]["signal"], run["holders"]) == ("backward", ["total"])
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while True: history.append(torch.ones(100))",
+        """
+        while True:
+            y = max(
+                1, 2
+            )
+            for _ in range(3):
+                y = y * torch.ones(100)
+            history.append(y)
+        """,
+        """
+        for epoch in range(2):
+            for _ in range(20):
+                history.append(torch.ones(100))
+        """,
+    ],
+)
+def test_a_plain_loop(leaks, loop):
+    run = leaks(loop)
+    assert (run["step"]["signal"], run["holders"]) == ("loop", ["history"])
+    assert run["report"]["bytes_per_step"] == 400
+
+
+def test_a_short_run_whose_locals_are_gone(leaks):
+    run = leaks("""
+        def main():
+            kept = []
+            for _ in range(10):
+                kept.append(model(x))
+                optimizer.step()
+        sys.exit(main())
+    """)
+    assert (run["exit_code"], run["stopped"], run["holders"]) == (1, False, ["kept"])
+
+
+@pytest.mark.parametrize(("kept", "code"), [("model(x)", 1), ("model(x).sum().item()", 3)])
+def test_a_script_that_fails(leaks, kept, code):
+    run = leaks(f"""
+        for _ in range(6):
+            history.append({kept})
+            optimizer.step()
+        raise torch.OutOfMemoryError("the card is full")
+    """)
+    assert (run["exit_code"], run["error"]) == (code, "torch.OutOfMemoryError: the card is full")
+    assert 'train.py", line 11' in run["stderr"]
+    assert "script.py" not in run["stderr"]
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [("pass", 2), ("for _ in range(4): optimizer.step(); model(x)", 2), ("(", 3), ("exit(4)", 3)],
+)
+def test_no_verdict_is_not_a_pass(leaks, body, code):
+    assert leaks(body.replace("exit", "sys.exit"))["exit_code"] == code
+
+
+def test_bad_requests(script, capsys):
+    for arguments, message in [
+        (["missing.py"], "there is no file 'missing.py'"),
+        (["--steps", "1", script("")], "steps >= 3"),
+        (["--device", "tpu", script("")], "unknown device"),
+    ]:
+        assert main(["leaks", *arguments]) == 2
+        assert message in capsys.readouterr().err
