@@ -133,3 +133,27 @@ def test_misuse_is_explained():
         estimate(nn.Linear(3, 3), torch.ones(3), target=torch.ones(3))
     with pytest.raises(ValueError, match="lazy parameters"):
         estimate(nn.LazyLinear(3), torch.ones(3))
+
+
+def test_the_peak_is_split_into_parts_and_layers():
+    model = nn.Sequential(nn.Linear(256, 1024), nn.Tanh(), nn.Linear(1024, 512))
+    x, labels = torch.randn(4096, 256), torch.randint(512, (4096,))
+    optimizer = torch.optim.Adam(model.parameters())
+    result = estimate(model, x, target=labels, loss=F.cross_entropy, optimizer=optimizer)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    assert sum(result.parts.values()) == result.peak_bytes
+    assert result.parts["parameters"] == weights
+    assert result.parts["inputs"] == x.nbytes + labels.nbytes
+    assert result.parts["optimizer"] == pytest.approx(2 * weights, abs=64)
+    assert result.parts["gradients"] == model[2].weight.nbytes + model[2].bias.nbytes
+    # The peak is in tanh's backward: its output, the gradient that came in, and its own.
+    assert result.layers == {"1": 32 * 2**20, "2": 24 * 2**20}
+    assert "of which 1" in repr(result)
+    assert result.plot_layers().axes[0].get_yticklabels()[0].get_text() == "1"
+
+
+def test_a_greedy_loss_is_charged_for_its_backward_too():
+    x, labels = torch.randn(4096, 4), torch.randint(512, (4096,))
+    parts = estimate(nn.Linear(4, 512), x, target=labels, loss=F.cross_entropy).parts
+    assert parts["activations"] == pytest.approx(8 * 2**20, abs=64)
+    assert parts["loss"] == pytest.approx(3 * 8 * 2**20, abs=64)

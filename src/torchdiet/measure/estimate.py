@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import itertools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,17 @@ from torch import Tensor, nn
 
 from torchdiet._torch_private import NEEDS_VALUES, FakeTensor, no_dispatch_modes, tensors_in
 from torchdiet.display.tables import PrintsAsTable, Table
+from torchdiet.display.units import format_bytes
 from torchdiet.measure.devices import DeviceLike, resolve_device
+from torchdiet.measure.layers import layer_names
+from torchdiet.measure.shares import Shares
 from torchdiet.measure.simulation import Simulation
 from torchdiet.measure.timeline import Timeline, TimelineBuilder, peak_table, plot_timeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MOST_LAYERS = 10
 PREDICTED = (
     f"Predicted from fake tensors with torch {torch.__version__}; "
     "leaves out workspace and the CUDA context."
@@ -32,9 +37,15 @@ class Estimate(PrintsAsTable):
 
     Attributes:
         timeline: Every predicted allocation and free.
+        parts: The peak in bytes, split into "parameters" (with buffers), "gradients" (of the
+            parameters), "optimizer", "inputs" (with the target), "activations" (with their own
+            gradients) and "loss".
+        layers: The activations at the peak, by the layer that made them, heaviest first.
     """
 
     timeline: Timeline
+    parts: Mapping[str, int] = field(default_factory=dict)
+    layers: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def peak_bytes(self) -> int:
@@ -50,8 +61,27 @@ class Estimate(PrintsAsTable):
         """Draw the timeline. `names` replaces operator names: `{"softmax": "probabilities"}`."""
         return plot_timeline(self.timeline, PREDICTED, title, names)
 
+    def plot_layers(self, *, title: str | None = None) -> "Figure":
+        """Draw the heaviest layers beside the other parts of the peak."""
+        from torchdiet.display import figures
+
+        heaviest = dict(itertools.islice(self.layers.items(), _MOST_LAYERS))
+        rest = dict(self.parts)
+        others = {"all other layers": rest.pop("activations") - sum(heaviest.values())}
+        bars = {name: nbytes for name, nbytes in (heaviest | others | rest).items() if nbytes}
+        title = title or f"What makes the peak of {format_bytes(self.peak_bytes)}"
+        return figures.bars(bars, title=title, source=PREDICTED, label="at the peak", fixes=rest)
+
     def _table(self) -> Table:
-        return peak_table(self.timeline, PREDICTED)
+        rows = []
+        for part, nbytes in self.parts.items():
+            rows.append((part, format_bytes(nbytes)))
+            if part == "activations":
+                heaviest = itertools.islice(self.layers.items(), _MOST_LAYERS // 2)
+                rows += [(f"– of which {name}", format_bytes(size)) for name, size in heaviest]
+        return replace(
+            peak_table(self.timeline, PREDICTED), header=("At the peak", "Size"), rows=rows
+        )
 
 
 @dataclass
@@ -66,9 +96,12 @@ class _Step:
 
     def variables(self) -> list[Tensor]:
         """Tensors whose values a prediction must not rely on."""
+        return tensors_in([self.inputs, self.target, self._parameters()])
+
+    def _parameters(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else []
         parameters = [list(module.parameters()) for module in self._modules()]
-        return tensors_in([self.inputs, self.target, parameters, [g["params"] for g in groups]])
+        return tensors_in([parameters, [group["params"] for group in groups]])
 
     def state(self) -> list[Tensor]:
         """Buffers, tensor attributes and optimizer state."""
@@ -87,6 +120,12 @@ class _Step:
             if id(tensor) not in twins:
                 twins[id(tensor)] = simulation.twin(tensor, keep_values=True)
         step = copy.deepcopy(self, twins)
+        simulation.shares.assign(
+            "optimizer", list(step.optimizer.state.values()) if step.optimizer else []
+        )
+        simulation.shares.assign("inputs", [step.inputs, step.target])
+        if isinstance(owner := getattr(step.model, "__self__", step.model), nn.Module):
+            simulation.shares.names = layer_names(owner)
         for group in step.optimizer.param_groups if step.optimizer else []:
             # Real CUDA parameters default to `foreach`, which makes temporaries for all at once.
             undecided = group.get("foreach", False) is None and not group.get("fused")
@@ -94,9 +133,11 @@ class _Step:
                 group["foreach"] = True
         return step
 
-    def train(self, precision: torch.autocast, timeline: TimelineBuilder) -> None:
+    def train(self, precision: torch.autocast, timeline: TimelineBuilder, shares: Shares) -> None:
         with precision:
+            shares.part = "activations"
             output = self.model(*self.inputs)
+            shares.part = "loss"
             if self.loss is not None:
                 value = self.loss(output, self.target)
             else:
@@ -106,8 +147,11 @@ class _Step:
                 "nothing in this step requires a gradient; pass train=False to estimate inference"
             )
         timeline.mark("backward")
+        shares.part = "activations"
         with _real_gradients_set_aside(value):
             value.backward()
+        shares.assign("gradients", [parameter.grad for parameter in self._parameters()])
+        shares.part = "optimizer"
         if self.optimizer is not None:
             if all(
                 p.grad is None for group in self.optimizer.param_groups for p in group["params"]
@@ -119,9 +163,10 @@ class _Step:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
-    def infer(self, precision: torch.autocast) -> None:
+    def infer(self, precision: torch.autocast, shares: Shares) -> None:
         with torch.no_grad(), precision:
             output = self.model(*self.inputs)
+            shares.part = "loss"
             if self.loss is not None:
                 self.loss(output, self.target)
 
@@ -183,7 +228,7 @@ def estimate(
     exceed the tensors themselves.
 
     Args:
-        model: A module, or any function of tensors.
+        model: A module, which may be wrapped by `slabwise`, or any function of tensors.
         *inputs: Its arguments. Only shapes and types matter, so `device="meta"` tensors will do.
         target: The second argument of `loss`.
         loss: Called as `loss(output, target)`. Without it, backward starts from the output's sum.
@@ -223,7 +268,8 @@ def estimate(
         with _naming_lines_that_need_values(), torch.enable_grad(), simulation:
             if train:
                 for _ in range(1 if optimizer is None else 2):
-                    step.train(precision, timeline)
+                    step.train(precision, timeline, simulation.shares)
             else:
-                step.infer(precision)
-        return Estimate(timeline.build())
+                step.infer(precision, simulation.shares)
+        events = timeline.build()
+        return Estimate(events, *simulation.shares.at_peak(events))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchdiet import _torch_private as private
 from torchdiet._torch_private import FakeTensor, FakeTensorMode, OpOverload
 from torchdiet.measure.ledger import Ledger
+from torchdiet.measure.shares import Shares
 from torchdiet.measure.timeline import TimelineBuilder
 
 # Tensors up to this many elements are computed for real when their inputs are known. Ordinary
@@ -22,6 +23,7 @@ class Simulation(Ledger):
         super().__init__(device)
         self._fake = FakeTensorMode()
         self._timeline: TimelineBuilder | None = None
+        self.shares = Shares()
         self._operator = "tensor"
         self._twin_storages: dict[int, tuple[torch.UntypedStorage, Tensor]] = {}
         # Real storages that should have been overwritten with values that we do not have.
@@ -67,6 +69,7 @@ class Simulation(Ledger):
         if self._timeline:
             node = private.current_backward_node()
             self._timeline.allocate(key, nbytes, node.name() if node else self._operator)
+        self.shares.allocated(key, nbytes, during_step=self._timeline is not None)
 
     def freed(self, key: int) -> None:
         if self._timeline:
@@ -88,6 +91,7 @@ class Simulation(Ledger):
             return op(*args, **kwargs)  # these read no values and allocate nothing
 
         self._operator = op.overloadpacket.__name__.lstrip("_")
+        self.shares.operator_runs()
         # Random numbers count as unknown, which also leaves the generators untouched.
         known = (
             all(map(self._is_known, inputs)) and torch.Tag.nondeterministic_seeded not in op.tags

@@ -1,0 +1,135 @@
+"""`slabwise` beside the plain model, checkpointing, and `torch.compile`'s activation budget."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.networks import five, resolutions
+from benchmarks.processes import Row, in_fresh_process
+from benchmarks.report import cell
+from torchdiet import UNet3d, compare_times, track_memory
+from torchdiet.display.units import format_shape
+from torchdiet.slabs.wrapper import slabwise
+
+Shape = tuple[int, int, int]
+
+
+def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor | None) -> Callable[[], None]:
+    """Forward and backward, with cross-entropy, or with no labels the outputs' mean."""
+
+    def step() -> None:
+        outputs = model(x)
+        if labels is None:
+            loss = sum(o.mean() for o in (outputs if isinstance(outputs, list) else [outputs]))
+        else:
+            loss = F.cross_entropy(outputs, labels)
+        loss.backward()
+        model.zero_grad()
+
+    return step
+
+
+def _peak(step: Callable[[], None], model: nn.Module, *data: torch.Tensor) -> int:
+    """The total for this model alone, whatever other models the process holds."""
+    with track_memory("cpu") as run:
+        step()
+    return run.added_bytes + sum(tensor.nbytes for tensor in (*model.parameters(), *data))
+
+
+def _checkpointed(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    for block in resolutions(model):
+        block.forward = lambda *x, run=block.forward: checkpoint(run, *x, use_reentrant=False)
+    return model
+
+
+def _compiled(model: nn.Module, share: float, step: Callable[[nn.Module], Any]) -> nn.Module:
+    compiled = torch.compile(model)
+    with torch._functorch.config.patch(activation_memory_budget=share):
+        step(compiled)()
+    return compiled
+
+
+def _ladder(shape: Shape, with_peers: bool) -> list[Row]:
+    x, labels = torch.randn(1, 1, *shape), torch.randint(2, (1, *shape))
+    plain = UNet3d(1, 2, 32)
+    fast = copy.deepcopy(plain).to(memory_format=torch.channels_last_3d)
+    peak = _peak(_step(plain, x, labels), plain, x, labels)
+    models = {"Plain, channels-last": fast}
+    if with_peers:
+        models["Checkpointed blocks, channels-last"] = _checkpointed(fast)
+        models["torch.compile, activation budget 0.25"] = _compiled(
+            copy.deepcopy(fast), 0.25, lambda model: _step(model, x, labels)
+        )
+    models["slabwise"] = slabwise(plain)
+    models["slabwise, a quarter of the plain peak"] = slabwise(plain, budget=peak // 4)
+    steps = {name: _step(model, x, labels) for name, model in models.items()}
+    peaks = {name: _peak(step, plain, x, labels) for name, step in steps.items()}  # and a warm-up
+    times = compare_times(steps, repeats=3, warmup=0, device="cpu")
+    return [
+        {
+            "Volume": format_shape(shape),
+            "Method": name,
+            "Peak": cell(peaks[name], "bytes"),
+            "Against the plain peak": cell(peaks[name] / peak, "ratio"),
+            "Time": cell(timing.median, "seconds", timing.spread),
+            "Against plain channels-last": cell(
+                timing.median / times["Plain, channels-last"].median, "ratio"
+            ),
+        }
+        for name, timing in times.items()
+    ]
+
+
+def speed() -> list[Row]:
+    """`UNet3d` at width 32, with the long axis first and last."""
+    cases = [((256, 64, 32), True), ((32, 64, 256), False)]
+    return [row for case in cases for row in in_fresh_process(_ladder, *case, warm=True)]
+
+
+def _network(name: str) -> Row:
+    model, x = five()[name](), torch.randn(1, 1, 256, 64, 64)
+
+    def peak(variant: nn.Module) -> int:
+        return _peak(_step(variant, x, None), model, x)
+
+    plain, weights = peak(model), 2 * sum(parameter.nbytes for parameter in model.parameters())
+    budget = weights + (plain - weights) // 3
+    tight = slabwise(model, budget=budget)
+    return {
+        "Network": name,
+        "Plain": cell(plain, "bytes"),
+        "Checkpointed": cell(peak(_checkpointed(model)), "bytes"),
+        "slabwise": cell(peak(slabwise(model)), "bytes"),
+        "Budget": cell(budget, "bytes"),
+        "slabwise with it": cell(peak(tight), "bytes"),
+        "Its arithmetic": cell(tight.plan(x).work, "ratio"),
+    }
+
+
+def networks() -> list[Row]:
+    """Peaks of MONAI's and nnU-Net's networks."""
+    return [in_fresh_process(_network, name) for name in five() if name != "UNet3d"]
+
+
+def _full_size(budget: str | None) -> Row:
+    model = slabwise(UNet3d(1, 2, 32), budget=budget)
+    x, labels = torch.randn(1, 1, 512, 512, 64), torch.randint(2, (1, 512, 512, 64))
+    peak = _peak(_step(model, x, labels), model, x, labels)
+    plan = model.plan(x)
+    return {
+        "Budget": budget or "None",
+        "Planned, without the loss": cell(plan.peak_bytes, "bytes"),
+        "Measured, with the loss": cell(peak, "bytes"),
+        "Arithmetic": cell(plan.work, "ratio"),
+    }
+
+
+def full_size() -> list[Row]:
+    """One real step of the network and the volume of chapter 3."""
+    return [in_fresh_process(_full_size, budget) for budget in (None, "4GiB")]

@@ -1,0 +1,72 @@
+"""Whose each block of a simulated step is: which part of the step, and which layer."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchdiet import _torch_private as private
+from torchdiet.measure.layers import running_layer
+from torchdiet.measure.timeline import Timeline
+from torchdiet.measure._pending import latest_node_number, node_number
+
+PARTS = ("parameters", "gradients", "optimizer", "inputs", "activations", "loss")
+
+
+@dataclass
+class _Share:
+    part: str
+    layer: str
+    nbytes: int
+
+
+class Shares:
+    """Labels blocks as they are allocated.
+
+    Attributes:
+        part: The part of the step that is running.
+        names: The model's layers, from `layer_names`.
+    """
+
+    def __init__(self) -> None:
+        self.part = "activations"
+        self.names: Mapping[int, str] = {}
+        self._owner = self.part, ""
+        self._origins: dict[int, tuple[str, str]] = {}  # of each graph node, by its number
+        self._by_storage: dict[int, _Share] = {}
+        self._at_start: list[_Share] = []
+        self._blocks: list[_Share] = []
+
+    def operator_runs(self) -> None:
+        """Note who is calling. In backward, that is whoever made the node that is running."""
+        part, layer = self.part, running_layer(self.names)
+        if not layer and (node := private.current_backward_node()) is not None:
+            part, layer = self._origins.get(node_number(node), (part, layer))
+        self._owner = part, layer
+        self._origins.setdefault(latest_node_number(), self._owner)
+
+    def allocated(self, key: int, nbytes: int, during_step: bool) -> None:
+        """Label a new storage. What exists before the step is a parameter until assigned."""
+        share = _Share(*self._owner, nbytes) if during_step else _Share("parameters", "", nbytes)
+        self._by_storage[key] = share
+        (self._blocks if during_step else self._at_start).append(share)
+
+    def assign(self, part: str, tensors: Any) -> None:
+        """Move these tensors to a part, for all their lives."""
+        for tensor in private.tensors_in(tensors):
+            for storage in private.storages_of(tensor):
+                if share := self._by_storage.get(id(storage)):
+                    share.part = part
+
+    def at_peak(self, timeline: Timeline) -> tuple[dict[str, int], dict[str, int]]:
+        """The bytes of each part, and those of the activations by layer, heaviest first."""
+        alive = set(timeline.at_peak())
+        pairs = zip(timeline.blocks, self._blocks, strict=True)
+        parts, layers = dict.fromkeys(PARTS, 0), Counter[str]()
+        for share in self._at_start + [share for block, share in pairs if block in alive]:
+            parts[share.part] += share.nbytes
+            if share.part == "activations" and share.layer:
+                layers[share.layer] += share.nbytes
+        # Whatever was there at the start and has gone by the peak was a buffer, since replaced.
+        parts["parameters"] += max(timeline.levels) - sum(parts.values())
+        return parts, dict(layers.most_common())

@@ -1,0 +1,68 @@
+"""The tensors that a model's `forward` handles while it is being traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdiet.slabs._pending import NO_TORCH_FUNCTION, hollow_tensor
+from torchdiet.slabs.graph import Node, Whole
+
+View = Callable[[Tensor], Tensor]
+
+
+class Lazy(Tensor):
+    """A tensor with a shape and a type, whose values will be computed later.
+
+    Nodes never change. An in-place operation points the tensor at a new node instead, and a view
+    of it follows on its next use.
+    """
+
+    __torch_function__ = NO_TORCH_FUNCTION  # the trace sees every call anyway
+
+    _node: Node
+    _view: "tuple[Lazy, View] | None"
+
+    @staticmethod
+    def of(node: Node, device: torch.device, view: "tuple[Lazy, View] | None" = None) -> "Lazy":
+        """The tensor for a node. A view has its base, and the function that makes it of that."""
+        lazy = hollow_tensor(Lazy, node.like, device)
+        lazy._node, lazy._view = node, view
+        return lazy
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(
+            f"{op} got an activation that slabwise has not computed yet, by a way that it cannot "
+            "follow: TorchScript, a C++ extension or another thread. Wrap only the part of the "
+            "model that is ordinary Python"
+        )
+
+    def current(self) -> Node:
+        """The node for its present values."""
+        if self._view:
+            base = self._view[0].current()
+            if self._node.operands != (base,):
+                self._node = view_node(self._node, base, self._view[1])
+        return self._node
+
+    def root(self) -> "tuple[Lazy, View]":
+        """The tensor that owns its memory, and the function that makes this one of that."""
+        if self._view is None:
+            return self, lambda tensor: tensor
+        base, last = self._view
+        root, earlier = base.root()
+        return root, lambda tensor: last(earlier(tensor))
+
+    def point_at(self, node: Node) -> None:
+        """Take the result of an in-place operation."""
+        self._node = node
+
+
+def view_node(old: Node, base: Node, view: View) -> Node:
+    """The view `old`, taken again of a base that has changed."""
+    assert isinstance(old, Whole)
+    follows = old.requires_grad or not old.operands[0].requires_grad  # and so is no `detach`
+    grad = base.requires_grad and follows
+    return Whole(old.like, grad, old.layer, (base,), function=view, name=old.name)

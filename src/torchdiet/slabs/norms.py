@@ -1,0 +1,104 @@
+"""A norm in two parts: statistics gathered over all slabs, then a scale and a shift.
+
+Everything between the two is ordinary autograd on (B, C) tensors.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_SPACE = (2, 3, 4)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class MomentsSoFar:
+    """Mean and variance by Chan's update, which a large mean cannot upset."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._mean: Tensor | float = 0.0
+        self._squares: Tensor | float = 0.0
+
+    def add(self, slab: Tensor) -> None:
+        """Take in a (B, C, L, H, W) slab."""
+        slab, count = _widened(slab), slab.shape[2:].numel()
+        mean = slab.mean(_SPACE, keepdim=True)
+        squares = (slab - mean).square_().sum(_SPACE).double()
+        gap, share = mean.flatten(1).double() - self._mean, count / (self._count + count)
+        self._mean = self._mean + gap * share
+        self._squares = self._squares + squares + gap.square() * (self._count * share)
+        self._count += count
+
+    def result(self) -> Tensor:
+        """The (2, B, C) mean and biased variance, in float64."""
+        assert isinstance(self._mean, Tensor)
+        assert isinstance(self._squares, Tensor)
+        return torch.stack([self._mean, self._squares / self._count])
+
+
+def gradient_line(moments: Tensor, gradient: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """The gradient that reaches voxel y through the moments is `offset + slope · y`.
+
+    It is d_mean / n + d_variance · 2 (y - mean) / n. Returns both, as (2, B, C, 1, 1, 1).
+    """
+    slope = 2 * gradient[1] / count
+    line = torch.stack([gradient[0] / count - slope * moments[0], slope])
+    return line.to(torch.promote_types(dtype, torch.float32))[..., None, None, None]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The arguments of a group, instance or batch norm.
+
+    Attributes:
+        shape: That of its input.
+        groups: Channels in one group share their statistics.
+        over_batch: Whether samples share them too.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    groups: int
+    over_batch: bool
+    eps: float
+    momentum: float = 0.0
+
+    def scale_and_shift(
+        self,
+        moments: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+    ) -> Tensor:
+        """(2, B, C). Without `moments` it uses the running statistics; with them, it updates those."""
+        if moments is None:
+            assert running_mean is not None
+            assert running_var is not None
+            mean, variance = running_mean.double(), running_var.double()
+        else:
+            mean, variance = self._pooled(moments)
+            count = self.shape[2:].numel() * (self.shape[0] if self.over_batch else 1)
+            with torch.no_grad():
+                unbiased = variance * (count / max(count - 1, 1))
+                for running, seen in [(running_mean, mean), (running_var, unbiased)]:
+                    if running is not None:  # as in PyTorch, the update leaves the version alone
+                        running.data.copy_(running.double().lerp(seen.mean(0), self.momentum))
+        scale = (variance + self.eps).rsqrt()
+        if weight is not None:
+            scale = scale * weight
+        shift = -mean * scale if bias is None else bias - mean * scale
+        both = torch.stack([part.expand(self.shape[:2]) for part in (scale, shift)])
+        return both.to(torch.promote_types(self.dtype, torch.float32))
+
+    def _pooled(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+        """A group's variance is the mean of its channels' variances, plus that of their means."""
+        means, variances = moments.unflatten(2, (self.groups, -1))
+        shared = (0, 2) if self.over_batch else (2,)
+        mean = means.mean(shared, keepdim=True)
+        variance = (variances + (means - mean).square()).mean(shared, keepdim=True)
+        return mean.expand_as(means).flatten(1), variance.expand_as(means).flatten(1)

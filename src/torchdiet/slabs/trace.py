@@ -1,0 +1,248 @@
+"""Running a model's own `forward` without computing anything, for as long as that is safe.
+
+A call either becomes a node, or runs at once. The second happens when it needs a tensor's values
+or touches something that the nodes so far depend on, and then those nodes are computed first.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchdiet._torch_private import map_tensors, storages_of, tensors_in
+from torchdiet.measure.layers import layer_names, running_layer
+from torchdiet.slabs import translate
+from torchdiet.slabs._pending import become, intercepting_functions, saved_tensor_hooks
+from torchdiet.slabs.accounts import Accounts
+from torchdiet.slabs.execute import execute
+from torchdiet.slabs.frame import Frame
+from torchdiet.slabs.graph import Graph, Node
+from torchdiet.slabs.lazy import Lazy
+from torchdiet.slabs.plan import Plan, Planner, WholeOperation
+from torchdiet.slabs.probe import Outcome, distinct_tensors, meta_like, probe
+from torchdiet.slabs.record import Recorder, name_of
+
+_QUERIES = set(
+    """
+    shape size dim ndim ndimension numel nelement len dtype device layout stride itemsize nbytes
+    element_size is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_mps is_xpu
+    is_sparse is_nested is_quantized is_mkldnn get_device hash
+    """.split()  # noqa: SIM905
+)
+_DROPOUTS = (F.dropout, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+
+
+class Trace(TorchFunctionMode):
+    """One call of a slabwise model."""
+
+    def __init__(self, model: nn.Module, planner: Planner, inputs: Any, volume: Tensor) -> None:
+        super().__init__()
+        self._planner, self._names = planner, layer_names(model)
+        self._frame = Frame.of(volume.shape)
+        self.device = next(model.parameters(), volume).device if volume.is_meta else volume.device
+        self._accounts = Accounts(model, inputs, self.device)
+        self._context = saved_tensor_hooks(), torch.is_inference_mode_enabled()
+        self._paused = False
+        self.plan = Plan(0, planner.budget, (), (), (0, 0))
+
+        # All of these describe the nodes that have not been computed yet.
+        self._lazies: list[weakref.ref[Lazy]] = []
+        self._given: dict[int, tuple[Tensor, Node]] = {}
+        self._effects: list[Node] = []
+        self._read: set[int] = set()  # storages, by id
+        self._written: set[int] = set()
+        self._draws_random = False
+
+    def placeholder(self, meta: Tensor) -> Tensor:
+        """An input on the model's device that has no values, which is enough for a plan."""
+        return self._adopt(Lazy.of(Node(meta_like(meta), meta.requires_grad), self.device))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Trace a block. Lazy tensors that it leaves uncomputed become meta tensors."""
+        try:
+            with intercepting_functions(self._apply_function), self:
+                yield
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """Compute nothing more."""
+        for lazy in self._alive():
+            become(lazy, meta_like(lazy))
+        self._forget()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = name_of(function)
+        if self._paused or name in _QUERIES:
+            return function(*args, **kwargs)
+        if name == "requires_grad" and len(args) == 1 and isinstance(args[0], Lazy):
+            if function is not Tensor.requires_grad_:
+                return args[0].current().requires_grad
+        if function in _DROPOUTS and (kwargs.get("p") == 0 or not kwargs.get("training", True)):
+            return args[0]
+        with self._pause():
+            return self._call(function, (args, kwargs))
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _call(self, function: Any, arguments: tuple[Any, Any]) -> Any:
+        tensors = distinct_tensors(arguments)
+        if not any(isinstance(t, Lazy) or self._accounts.is_activation(t) for t in tensors):
+            if self._conflicts(function, arguments, tensors):
+                self.compute()
+            return function(*arguments[0], **arguments[1])
+
+        outcome = self._probe(function, arguments, tensors)
+        if outcome and not self._touches(tensors, self._written):
+            results = outcome.results
+            if not outcome.written and results and all(r.same_as is not None for r in results):
+                same = (tensors[result.same_as or 0] for result in results)
+                return map_tensors(lambda _: next(same), outcome.nest)
+            layer = running_layer(self._names)
+            recorder = Recorder(function, arguments, outcome, self._node_of, layer, self.device)
+            result = recorder.in_slabs(self._frame)
+            if result is not None or recorder.can_wait():
+                result = recorder.whole() if result is None else result
+                self._effects += filter(None, [recorder.effect])
+                self._draws_random |= outcome.random
+                real = [tensors[i] for i in outcome.written if not isinstance(tensors[i], Lazy)]
+                self._written |= _storage_ids(real)
+                return map_tensors(self._adopt, result)
+            if not (
+                outcome.written or self._draws_random or any(isinstance(t, Lazy) for t in tensors)
+            ):
+                if all(result.view_of is not None for result in results):
+                    return function(*arguments[0], **arguments[1])  # a view of an input, say
+        elif outcome:  # a norm that runs twice must see its own first update
+            self.compute()
+            return self._call(function, arguments)
+        return self._run_now(name_of(function), function, *arguments)
+
+    def _probe(self, function: Any, arguments: Any, tensors: list[Tensor]) -> Outcome | None:
+        grads = [(t.current() if isinstance(t, Lazy) else t).requires_grad for t in tensors]
+        try:
+            return probe(function, arguments, grads, self.device)
+        except Exception as error:
+            # A call with a rule needs no values, so this is the model's own mistake. Say so now.
+            if translate.has_rule(function) and not isinstance(error, NotImplementedError):
+                raise
+            return None
+
+    def _touches(self, tensors: list[Tensor], storages: set[int]) -> bool:
+        return bool(storages and storages & _storage_ids(tensors))
+
+    def _conflicts(self, function: Any, arguments: Any, tensors: list[Tensor]) -> bool:
+        """Whether a call on ordinary tensors must wait for the nodes so far."""
+        if self._touches(tensors, self._written):
+            return True
+        shares = self._touches(tensors, self._read)
+        if not (shares or self._draws_random):
+            return False
+        if (outcome := self._probe(function, arguments, tensors)) is None:
+            return shares
+        changed = [tensors[index] for index in outcome.written]
+        return self._touches(changed, self._read) or (outcome.random and self._draws_random)
+
+    def _node_of(self, tensor: Tensor) -> Node:
+        if isinstance(tensor, Lazy):
+            return tensor.current()
+        if id(tensor) not in self._given:
+            self._given[id(tensor)] = tensor, Node(meta_like(tensor), tensor.requires_grad)
+            self._read |= _storage_ids([tensor])
+        return self._given[id(tensor)][1]
+
+    def _adopt(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Lazy):
+            self._lazies.append(weakref.ref(tensor))
+        return tensor
+
+    def _alive(self) -> list[Lazy]:
+        return distinct_tensors([ref() for ref in self._lazies])  # type: ignore[return-value]
+
+    def _forget(self) -> None:
+        for pending in (self._lazies, self._given, self._effects, self._read, self._written):
+            pending.clear()
+        self._draws_random = False
+
+    def _apply_function(self, name: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A custom autograd Function is a black box with its own backward, so it gets real tensors."""
+        if self._paused:
+            return apply(*args, **kwargs)
+        with self._pause():
+            tensors = tensors_in((args, kwargs))
+            if any(isinstance(t, Lazy) or self._accounts.is_activation(t) for t in tensors):
+                return self._run_now(name, apply, args, kwargs)
+            if self._draws_random or self._touches(tensors, self._read):
+                self.compute()
+            return apply(*args, **kwargs)
+
+    def _run_now(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        layer, held = running_layer(self._names), sum(lazy.nbytes for lazy in self._alive())
+        self.compute()
+        with self._as_at_the_start():
+            result = function(*args, **kwargs)
+        if nbytes := held + self._accounts.add(result):
+            extra = Plan(0, None, (WholeOperation(name, layer, nbytes),), (), (0, 0))
+            self.plan = self.plan.followed_by(extra)
+        return result
+
+    @contextlib.contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        """Hide from a `checkpoint` inside the model, which could not repeat what we save."""
+        if saved_tensor_hooks() == self._context[0]:
+            yield
+        else:
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+                yield
+
+    def compute(self, *, last: bool = False, plan_only: bool = False) -> None:
+        """Plan and compute the nodes so far, and give each lazy tensor that is still held its values."""
+        holders: dict[Node, list[Lazy]] = {}
+        for lazy in self._alive():
+            holders.setdefault(lazy.current(), []).append(lazy)
+        graph = Graph(holders, self._effects, self._frame, self.device)
+        values = {node: tensor for tensor, node in self._given.values()}
+        if graph.nodes or last:
+            base_bytes, paid = self._accounts.base(graph, values)
+            decision = self._planner.decide(graph, base_bytes, paid, last)
+            self.plan = self.plan.followed_by(decision.plan)
+        if plan_only or not graph.nodes:
+            self.abandon()
+            return
+        if any(type(node) is Node and node not in values for node in graph.nodes):
+            raise ValueError(
+                f"{running_layer(self._names)} needs the values of a tensor, so this model cannot "
+                "be planned from a meta tensor; pass a real input"
+            )
+
+        def deliver(node: Node, value: Any) -> Any:
+            self._accounts.add(value)
+            for lazy in holders.pop(node, []):
+                become(lazy, value)
+                value = lazy  # so that the gradient passes through the very tensor that was kept
+            return value
+
+        self._accounts.add_saved(graph)
+        with torch.inference_mode(self._context[1]), self._as_at_the_start():
+            execute(graph, *decision.on(graph), values, deliver)
+        self._forget()
+
+
+def _storage_ids(tensors: list[Tensor]) -> set[int]:
+    return {id(s) for t in tensors if not isinstance(t, Lazy) for s in storages_of(t)}

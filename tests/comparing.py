@@ -1,0 +1,72 @@
+"""Comparing a slabwise model with the plain one."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+from support import relative_error
+from torchdiet._torch_private import tensors_in
+from torchdiet.slabs import plan
+from torchdiet.slabs.sweep import Choice
+from torchdiet.slabs.wrapper import slabwise
+
+
+def least_budget(model, x):
+    with pytest.raises(ValueError, match="the least that can") as refusal:
+        slabwise(model, budget=1).plan(x)
+    return refusal.value.least_bytes
+
+
+def any_plan(random):
+    """Replace the planner by chance: every choice and thickness must give the same results."""
+
+    def decide(self, graph, *_):
+        def some():
+            return {n for n in graph.recipes if n in graph.exposed or random.random() < share}
+
+        share = random.choice([0.15, 0.4, 0.8])
+        choice = Choice(frozenset(some()), frozenset(n for n in some() if n.requires_grad))
+        thickness = {
+            node: [-(-graph.length(node) // random.choice([1, 2, 3, 5])) for _ in range(2)]
+            for node in graph.recipes
+        }
+        whole = plan._whole_operations(graph)
+        return mock.Mock(
+            on=lambda _: (choice, thickness), plan=plan.Plan(0, None, whole, (), (0, 0))
+        )
+
+    return mock.patch.object(plan.Planner, "decide", decide)
+
+
+def everything(model, x, call=None):
+    """Outputs, gradients and buffers after one seeded step, each kind joined into one tensor."""
+    x = x.detach().clone().requires_grad_()
+    torch.manual_seed(1)
+    outputs = tensors_in((model if call is None else call)(x))
+    weights = [torch.randn(output.shape, dtype=output.dtype).to(x.device) for output in outputs]
+    sum((output * weight).sum() for output, weight in zip(outputs, weights, strict=True)).backward()
+    kinds = {
+        "outputs": outputs,
+        "input gradient": [x.grad],
+        "parameter gradients": [p.grad for p in model.parameters() if p.grad is not None],
+        "buffers": [b for b in model.buffers() if b.is_floating_point()],
+        "counters": [b for b in model.buffers() if not b.is_floating_point()],
+    }
+    return {
+        kind: torch.cat([tensor.detach().flatten().double() for tensor in tensors])
+        for kind, tensors in kinds.items()
+        if tensors
+    }
+
+
+def assert_same(model, x, wrap=slabwise, within=1e-10):
+    """`wrap(model)` does what a copy of the plain model does. Returns the wrapper."""
+    expected = everything(copy.deepcopy(model), x)
+    wrapped = wrap(model)
+    actual = everything(model, x, wrapped)
+    assert actual.keys() == expected.keys()
+    for kind, values in expected.items():
+        assert relative_error(actual[kind], values) <= within, kind
+    return wrapped

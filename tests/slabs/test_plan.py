@@ -1,0 +1,92 @@
+"""Budgets, by the allocator's own count."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.networks import five
+from comparing import least_budget
+from support import MiB
+from torchdiet import UNet3d, estimate, track_memory
+from torchdiet._torch_private import tensors_in
+from torchdiet.slabs.wrapper import slabwise
+
+
+def measured_peak(model, x):
+    """Of all that a budget counts."""
+    model.zero_grad()
+    with track_memory(x.device) as run:
+        outputs = tensors_in(model(x))
+        if torch.is_grad_enabled():
+            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+    return run.added_bytes + sum(t.nbytes for t in (x, *model.parameters(), *model.buffers()))
+
+
+def shallow(middle=None):
+    return nn.Sequential(
+        *(nn.Conv3d(1, 8, 3, padding=1), nn.BatchNorm3d(8), middle or nn.ReLU(inplace=True)),
+        *(nn.Conv3d(8, 8, 3, padding=1), nn.BatchNorm3d(8), nn.ReLU(), nn.Conv3d(8, 1, 1)),
+    )
+
+
+@pytest.mark.parametrize("name", ["UNet3d", "UNet", "PlainConvUNet"])
+def test_half_the_plain_peak_is_met(name):
+    model, x = five(4)[name](), torch.randn(1, 1, 32, 96, 32)
+    budget = estimate(model, x).peak_bytes // 2
+    wrapped = slabwise(model, budget=budget)
+    assert measured_peak(wrapped, x) <= wrapped.plan(x).peak_bytes <= budget
+
+
+@pytest.mark.parametrize(
+    ("batch", "dtype", "middle", "training"),
+    [
+        (1, torch.float32, None, True),
+        (2, torch.float32, None, False),
+        (1, torch.float64, None, True),
+        (1, torch.bfloat16, None, True),
+        (2, torch.float32, nn.Dropout(), True),
+    ],
+)
+def test_the_least_budget_is_met_and_is_the_least(batch, dtype, middle, training):
+    model, x = shallow(middle).to(dtype), torch.randn(batch, 1, 16, 24, 48, dtype=dtype)
+    with torch.set_grad_enabled(training):
+        least = least_budget(model, x)
+        assert measured_peak(slabwise(model, budget=least), x) <= least
+        with pytest.raises(ValueError, match=f"budget={least}"):
+            slabwise(model, budget=least - 1)(x)
+
+
+def test_a_refusal_comes_before_any_compute_and_changes_nothing():
+    model, x = shallow(nn.Dropout()), torch.randn(1, 1, 64, 64, 64)
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with track_memory("cpu") as run, pytest.raises(ValueError, match=r"whole: dropout in 2 \("):
+        slabwise(model, budget="2MiB")(x)
+    assert run.added_bytes < MiB / 10
+    slabwise(model).plan(x)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_larger_budget_never_takes_more_arithmetic():
+    model, x = shallow(), torch.empty(1, 1, 512, 128, 128, device="meta")
+    least = least_budget(model, x)
+    work = [slabwise(model, budget=int(least * n)).plan(x).work for n in (1, 2, 4, 40)]
+    assert work == sorted(work, reverse=True)
+    assert work[0] > 1.5
+    assert work[-1] < 1.05
+
+
+def test_the_volume_of_chapter_3():
+    x = torch.empty(1, 1, 512, 512, 64, device="meta")
+    labels = torch.empty(1, 512, 512, 64, dtype=torch.long, device="meta")
+    model = slabwise(UNet3d(1, 2, 32))
+    plan = model.plan(x)
+    assert plan.work < 1.1
+    assert "body.stem.0" in repr(plan)
+    assert "recomputed" in plan._repr_markdown_()
+    predicted = estimate(model, x, target=labels, loss=F.cross_entropy)
+    assert 0.8 * plan.peak_bytes < predicted.peak_bytes < 13.5 * 2**30
+    assert next(iter(predicted.layers)).startswith("body.up.3.block")

@@ -1,0 +1,166 @@
+"""The wrapper among the rest of a training script."""
+
+import copy
+import io
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from monai.data import MetaTensor
+from torch import nn
+
+from comparing import any_plan, assert_same, everything
+from support import relative_error
+from torchdiet import DiceHead, dice_loss, find_leaks
+from torchdiet.slabs.wrapper import slabwise
+
+
+def small(dtype=torch.float64):
+    return nn.Sequential(
+        *(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.PReLU(), nn.MaxPool3d(2)),
+        nn.Upsample(scale_factor=2, mode="trilinear"),
+        *(nn.Conv3d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Tanh(), nn.Conv3d(4, 3, 1)),
+    ).to(dtype)
+
+
+@pytest.fixture
+def x():
+    with any_plan(random.Random(0)):
+        yield torch.randn(2, 1, 6, 14, 8, dtype=torch.float64)
+
+
+def test_it_shares_state_and_attributes_with_the_model():
+    model = small()
+    wrapped = slabwise(model)
+    assert list(wrapped.state_dict()) == list(model.state_dict())
+    assert all(a is b for a, b in zip(wrapped.parameters(), model.parameters(), strict=True))
+    other = small().state_dict()
+    nn.ModuleDict({"net": wrapped}).load_state_dict({f"net.{k}": v for k, v in other.items()})
+    torch.testing.assert_close(model.state_dict(), other)
+    wrapped.note = "set through the wrapper"
+    assert model.note == wrapped.note
+    assert not wrapped.eval().training
+    assert not model.training
+    assert wrapped.float() is wrapped
+    assert model[0].weight.dtype == torch.float32
+
+
+def test_copies_and_pickles_are_separate_models(x):
+    wrapped, file = slabwise(small(), budget="1GiB"), io.BytesIO()
+    torch.save(wrapped, file)
+    file.seek(0)
+    for other in (copy.deepcopy(wrapped), torch.load(file, weights_only=False)):
+        torch.testing.assert_close(other(x), wrapped(x))
+        assert next(other.parameters()) is not next(wrapped.parameters())
+        assert "budget=1 GiB" in repr(other)
+
+
+def test_training_with_an_optimizer_and_a_dice_head(x):
+    plain, labels = small(), torch.randint(3, (2, 6, 14, 8))
+    ours = copy.deepcopy(plain)
+    body, head = slabwise(ours[:-1]), DiceHead.from_conv(ours[-1])
+    losses = [lambda: dice_loss(plain(x), labels), lambda: head(body(x), labels)]
+    for model, loss in zip((plain, ours), losses, strict=True):
+        optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("training", [False, True])
+def test_inference(mode, training, x):
+    model = small().train(training)
+    with mode():
+        output = slabwise(model)(x)
+        assert not output.requires_grad
+        torch.testing.assert_close(output, model(x))
+
+
+def test_autocast_is_as_accurate_as_the_plain_models(x, device):
+    dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
+    model, x = small(torch.float32).to(device), x.to(device, torch.float32)
+    exact, errors, types = everything(copy.deepcopy(model), x), [], []
+    for wrap in (lambda model: model, slabwise):
+        call = torch.autocast(device.type, dtype)(wrap(own := copy.deepcopy(model)).forward)
+        found = everything(own, x, lambda x, call=call: call(x).float())
+        errors.append(max(relative_error(found[kind], exact[kind]) for kind in exact))
+        types.append(call(x).dtype)
+    assert types == [dtype, dtype]
+    assert errors[1] < 2 * errors[0]
+
+
+def test_the_output_has_the_plain_layout_and_may_be_changed(x):
+    model = small()
+    assert slabwise(model)(x).is_contiguous()
+    assert_same(
+        model,
+        x,
+        lambda model: lambda x: slabwise(model)(x).mul_(1).view(2, -1).view(2, 3, 6, 14, 8),
+    )
+    model.to(memory_format=torch.channels_last_3d)
+    assert slabwise(model)(x).shape == model(x).shape
+
+
+def test_frozen_layers_and_repeated_or_partial_backward(x):
+    model = small()
+    model[0].requires_grad_(False)
+    wanted = [p for p in model.parameters() if p.requires_grad]
+    expected = torch.autograd.grad(model(x).square().sum(), wanted)
+    loss = slabwise(model)(x).square().sum()
+    torch.autograd.grad(loss, wanted[-3], retain_graph=True)  # leaves part of the graph unvisited
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, wanted, retain_graph=True), expected)
+
+
+def test_a_weight_that_changes_before_backward_is_an_error(x):
+    model = small()
+    output = slabwise(model)(x)
+    nn.init.zeros_(model[5].weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_distributed_data_parallel(x):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = small()
+        parallel = nn.parallel.DistributedDataParallel(slabwise(model))
+        for _ in range(2):  # it complains in the second step of a gradient missed in the first
+            model.zero_grad()
+            assert_same(model, x, lambda _: parallel)
+        with pytest.raises(TypeError, match="other order"):
+            slabwise(parallel)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_nested_wrappers_lazy_layers_and_subclassed_inputs(x):
+    model = nn.Sequential(slabwise(small()), nn.LazyConv3d(2, 1, dtype=torch.float64)).eval()
+    torch.testing.assert_close(slabwise(model)(MetaTensor(x)), model[1](model[0]._model(x)))
+
+
+def test_a_compiled_step_leaves_the_wrapper_alone(x):
+    assert_same(small(), x, lambda model: torch.compile(slabwise(model), backend="eager"))
+
+
+def test_steps_leave_nothing_behind():
+    model, x = slabwise(small()), torch.randn(1, 1, 8, 8, 8, dtype=torch.float64)
+    report = find_leaks(lambda: model(x).sum().backward(), steps=3, warmup=1, device="cpu")
+    assert not report.leaking
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: slabwise(torch.relu), "takes an nn.Module"),
+        (lambda: slabwise(small(), budget="4 gigs"), "cannot read '4 gigs'"),
+        (lambda: slabwise(small())(torch.ones(1, 8, 8, 8)), "but got 1×8×8×8"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
