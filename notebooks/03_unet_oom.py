@@ -44,7 +44,8 @@ if importlib.util.find_spec("torchdiet") is None:
 # - It cannot. The posted cell needs a small fraction of the card.
 # - The memory was most likely **left over from earlier cells**. A notebook keeps a failed cell's
 #   tensors in its traceback, and every displayed result, with its graph, in `Out[]`.
-# - `empty_cache()` cannot free live tensors. **Restart the kernel**, or drop those references.
+# - `empty_cache()` cannot free live tensors. **`torchdiet.release_notebook()`** drops those
+#   references, and leaves your variables alone. Restarting the kernel works too.
 # - A *useful* width really does not fit. Use `no_grad` for inference. For training, store less
 #   and recompute the rest, and ask `torchdiet.estimate` before you run.
 
@@ -245,7 +246,6 @@ with torchdiet.memory_limit(card, device):
 # Fair enough. Now turn the width down to 1, and run the cell again.
 
 # %%
-held = {"after the failed cell": in_use() - clean}
 with torchdiet.memory_limit(card, device):
     narrow_failed = run_cell(cell.format(1) + ";")
 
@@ -276,49 +276,6 @@ chapter.check(
 # the graph behind them. The whole half-finished forward pass stays alive, and no variable of
 # yours names it.
 #
-# Our second failure has replaced the first one's traceback, so we provoke the first once more,
-# and then try the usual remedies on it.
-
-# %%
-run_cell("1 / 0")  # drops the second failure's tensors, as explained below
-with torchdiet.memory_limit(card, device):
-    run_cell(cell.format(32))
-
-# %% [markdown]
-# ## What the thread tried
-#
-# The asker tried `empty_cache()`. Their message already rules that out: reserved minus allocated
-# was 0.06 GiB, so there was next to nothing in the cache. For the same reason
-# `max_split_size_mb`, a remedy for a fragmented cache, could not have helped. Clearing
-# `sys.last_traceback` and its companions looks more promising, but IPython holds a reference of
-# its own.
-#
-# What works is to fail again, cheaply. The shell keeps only the latest traceback.
-
-# %%
-gc.collect()
-torch.cuda.empty_cache()
-held["gc.collect(), empty_cache()"] = in_use() - clean
-
-sys.last_traceback = sys.last_value = sys.last_exc = None
-held["sys.last_* = None"] = in_use() - clean
-
-run_cell("1 / 0")
-held["a cell with 1 / 0"] = in_use() - clean
-
-# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
-chapter.bars(
-    held,
-    fixes=["a cell with 1 / 0"],
-    limit=("the card", card - clean),
-    title="A failed cell holds the card until another error replaces its traceback",
-    label="memory held by no variable",
-)
-stuck, *tried, freed = held.values()
-chapter.check("The usual remedies free nothing", min(tried) > 0.99 * stuck)
-chapter.check("A new error frees all of it", freed < 0.01 * stuck)
-
-# %% [markdown]
 # There is a second hiding place. The posted forward pass was the cell's *last expression*, so
 # whenever it succeeded, the notebook would store the result in `Out[]`, graph and all.
 
@@ -326,27 +283,85 @@ chapter.check("A new error frees all of it", freed < 0.01 * stuck)
 UNet3d(1, 2, width=1).to(device)(torch.randn(1, 1, *shape, device=device))
 
 # %% [markdown]
-# To free that, `%reset -f out` is not enough, as the shell keeps second references to `_`, `__`
-# and `_12`.
+# Our second failure has replaced the first one's traceback, so we provoke the first once more.
+# Then `notebook_memory` shows who holds what.
 
 # %%
-in_history = in_use() - clean
+run_cell("1 / 0")  # the shell keeps only the latest traceback
+with torchdiet.memory_limit(card, device):
+    run_cell(cell.format(32))
 
-shell.run_line_magic("reset", "-f out")
-for name in [
-    name for name in shell.user_ns_hidden if not name.strip("_0123456789")
-]:
-    del shell.user_ns_hidden[name]
+stale = torchdiet.notebook_memory(device)
+stale
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+hidden = {row.kind: row.hidden_bytes for row in stale.holdings}
 chapter.check_bytes(
-    "A displayed output keeps its whole graph", in_history, posted.retained_bytes
+    "A displayed output keeps its whole graph",
+    hidden["output"],
+    posted.retained_bytes,
 )
-chapter.check("Clearing the history frees it", in_use() - clean < 0.01 * in_history)
+chapter.check(
+    "The output and the traceback fill most of the card, and no variable names them",
+    stale.hidden_bytes > 0.75 * (card - clean) and stale.variable_bytes < MiB,
+    f"{format_bytes(stale.hidden_bytes)} of {format_bytes(card - clean)}",
+)
+
+# %% [markdown]
+# ## What the thread tried
+#
+# The asker tried `empty_cache()`. Their message already rules that out: reserved minus allocated
+# was 0.06 GiB, so there was next to nothing in the cache. For the same reason
+# `max_split_size_mb`, a remedy for a fragmented cache, could not have helped.
+#
+# Clearing `sys.last_traceback` and its companions looks more promising, and so does
+# `%reset -f out`. But IPython keeps references of its own to both the traceback and the outputs.
+# `release_notebook` drops them all.
+
+# %%
+gc.collect()
+torch.cuda.empty_cache()
+held = {"gc.collect(), empty_cache()": in_use() - clean}
+
+sys.last_traceback = sys.last_value = sys.last_exc = None
+held["sys.last_* = None"] = in_use() - clean
+
+shell.run_line_magic("reset", "-f out")
+held["%reset -f out"] = in_use() - clean
+
+torchdiet.release_notebook(device)
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+held["release_notebook()"] = in_use() - clean
+chapter.bars(
+    held,
+    fixes=["release_notebook()"],
+    limit=("the card", card - clean),
+    title="The usual remedies leave a failed cell and a displayed output in place",
+    label="memory held by no variable",
+)
+*tried, left_over = held.values()
+chapter.check(
+    "The usual remedies free nothing", min(tried) > 0.99 * stale.hidden_bytes
+)
+chapter.check(
+    "`release_notebook` frees at least 99% of it",
+    left_over < 0.01 * stale.hidden_bytes,
+)
+
+# %% [markdown]
+# Now the posted cell runs on the same card.
+
+# %%
+with torchdiet.memory_limit(card, device):
+    narrow_failed = run_cell(cell.format(1) + ";")
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+chapter.check("Width 1 fits again", not narrow_failed)
 
 # %% [markdown]
 # > **Takeaway.** After an out-of-memory error in a notebook, the next one tells you nothing until
-# > you have freed the first. When in doubt, restart the kernel.
+# > you have freed the first. Call `release_notebook()`, or restart the kernel.
 #
 # ## The fix
 #

@@ -47,7 +47,7 @@ if importlib.util.find_spec("torchdiet") is None:
 #   step, and the worst keep its whole graph.
 # - None has a size threshold. Size only decides **how soon** memory runs out.
 # - Log `loss.item()`, not `loss`, and validate under `no_grad`.
-# - `torchdiet.find_leaks(step)` tells you whether a step grows, and by how much.
+# - `torchdiet.find_leaks(step)` names what holds the memory, the line that made it, and the fix.
 
 # %% tags=["parameters", "remove-cell"]
 profile = os.environ.get(
@@ -240,9 +240,103 @@ chapter.check(
 )
 
 # %% [markdown]
+# ## An investigation
+#
+# Since the thread's loop is lost, here is one that has its symptom. It trains, keeps a smoothed
+# loss and a preview for the log, and reports an error on validation data. It has three mistakes.
+# Can you find them before the tool does?
+
+
+# %%
+class Trainer(Loop):
+    def __init__(self, size):
+        super().__init__(size)
+        self.smoothed, self.logs = 0, {"preview": [], "error": []}
+
+    def step(self):
+        self.smoothed = 0.9 * self.smoothed + 0.1 * self.train()
+        with torch.no_grad():
+            features = self.model.first(self.x)
+        self.logs["preview"].append(features[0, 0, 0])
+        self.logs["error"].append(self.model(self.x).abs().max())
+
+
+trainer = Trainer(size)
+
+# %% [markdown]
+# Counting tensors will not tell you. It gives a 4-byte loss the same weight as a volume, and it
+# misses tensors that autograd saved only as an operation's output, as
+# [chapter 0](00_measuring.ipynb) showed. A better check takes a few lines: after a warm-up, see
+# how many bytes a step leaves behind.
+
+
+# %%
+def bytes_left_per_step(step, steps=2, warmup=1):
+    for _ in range(warmup):  # gradients and optimizer state appear once
+        step()
+    with torchdiet.track_memory(device) as run:
+        for _ in range(steps):
+            step()
+        gc.collect()
+    return run.retained_bytes / steps
+
+
+by_hand = bytes_left_per_step(trainer.step)
+print(format_bytes(by_hand), "a step")
+
+# %% [markdown]
+# That says how much, but not who. `find_leaks` notes which line made each tensor and each graph
+# node, and in which step. Then it follows references from your variables, through objects and
+# through autograd's graphs. A *holder* is the place where the leftovers of all the steps meet.
+
+# %%
+case = torchdiet.find_leaks(trainer.step, steps=5, warmup=1, device=device)
+case
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+del trainer
+chapter.check(
+    "It names the three holders",
+    [finding.holder for finding in case.findings]
+    == ["trainer.logs['error']", "trainer.logs['preview']", "trainer.smoothed"],
+)
+error, preview, smoothed = case.findings
+chapter.check_bytes("The hand-made check agrees", by_hand, case.bytes_per_step)
+chapter.check_bytes(
+    "Each error keeps the predicted graph", error.bytes_per_step, graph_bytes(size)
+)
+chapter.check(
+    "Each preview pins all 16 channels to show one plane",
+    (preview.view_bytes_per_step, preview.bytes_per_step)
+    == (4 * size**2, 4 * 16 * size**3),
+)
+chapter.check(
+    "The smoothed loss keeps graph nodes, and next to no tensor memory",
+    smoothed.nodes_per_step > 0 and smoothed.bytes_per_step < 1024,
+)
+
+# %% [markdown]
+# Each of the three holds its memory by another route. The error is a single number, but it was
+# computed with gradients on, so it keeps all that its graph **saved for backward**. The preview
+# has no graph, but it is a **view**, and keeps the whole tensor that it was cut from. The smoothed
+# loss has been through backward, so it keeps only **empty nodes**, in one ever longer chain.
+#
+# A finding also says which tensors those are. Compare the first with our prediction.
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+chapter.table(
+    ["Made by", "Route", "Per step"],
+    [
+        [f"`{source.operation}`", source.route, format_bytes(source.bytes_per_step)]
+        for source in error.sources[:5]
+    ],
+)
+
+# %% [markdown]
 # ## Why a loop grows
 #
-# Here are five mistakes. Each is one innocent-looking line.
+# Which mistake could the asker have made? Here are five candidates, each one innocent-looking
+# line.
 
 
 # %%
@@ -266,34 +360,10 @@ def keep_detached_outputs(loop):
     loop.history.append(loop.model(loop.x).detach())
 
 
-# %% [markdown]
-# Counting tensors is a poor way to catch them. It gives a 4-byte loss the same weight as a
-# volume, and it misses tensors that autograd saved only as an operation's output, as
-# [chapter 0](00_measuring.ipynb) showed. A better check takes a few lines: after a warm-up, see
-# how many bytes a step leaves behind.
-
-
-# %%
-def bytes_left_per_step(step, steps=3, warmup=2):
-    for _ in range(warmup):  # gradients and optimizer state appear once
-        step()
-    with torchdiet.track_memory(device) as run:
-        for _ in range(steps):
-            step()
-        gc.collect()
-    return run.retained_bytes / steps
-
-
-# %% [markdown]
-# `find_leaks` also counts graph nodes, and tells lasting growth from a buffer that fills up and
-# stops.
-
-
-# %%
 def investigate(mistake, size, model=None):
     loop = Loop(size, model)
     return torchdiet.find_leaks(
-        lambda: mistake(loop), steps=5, warmup=2, device=device
+        lambda: mistake(loop), steps=4, warmup=1, device=device
     )
 
 
@@ -309,17 +379,16 @@ reports = {
     for mistake in [Loop.train, *mistakes]
 }
 
-by_hand = bytes_left_per_step(lambda: sum_validation_losses(loop))
 seen_by_gc = counts_while(lambda: sum_validation_losses(loop), steps=2)
 loop.total = 0
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
 chapter.table(
-    [f"Each step at S = {size}", "Leaking", "Memory", "Tensors", "Graph nodes"],
+    [f"Each step at S = {size}", "Holder", "Memory", "Tensors", "Graph nodes"],
     [
         [
             f"`{name}`",
-            "yes" if report.leaking else "no",
+            f"`{report.findings[0].holder}`" if report.leaking else "no leak",
             format_bytes(report.bytes_per_step),
             f"{report.tensors_per_step:+.0f}",
             f"{report.nodes_per_step:+.0f}",
@@ -329,8 +398,9 @@ chapter.table(
 )
 growth = {name: report.bytes_per_step for name, report in reports.items()}
 chapter.check(
-    "All five mistakes leak, and plain training does not",
-    [report.leaking for report in reports.values()] == [False] + [True] * 5,
+    "All five mistakes leak and are traced to their holder, and plain training does not leak",
+    [[f.holder for f in report.findings] for report in reports.values()]
+    == [[], *[["loop.history"], ["loop.total"]] * 2, ["loop.history"]],
 )
 chapter.check(
     "After backward, a kept loss costs graph nodes but next to no tensor memory",
@@ -341,9 +411,6 @@ for name in ("append_loss_with_retain_graph", "sum_validation_losses"):
     chapter.check_bytes(
         f"`{name}` keeps a graph a step", growth[name], graph_bytes(size)
     )
-chapter.check_bytes(
-    "The hand-made check agrees", by_hand, growth["sum_validation_losses"]
-)
 chapter.check(
     "The garbage collector's count rises, as in the thread, but misses part of a kept graph",
     0
@@ -441,7 +508,7 @@ shown = {
 }
 shown["validate"] = fixed["validate"]
 chapter.lines(
-    range(6),
+    range(5),
     {
         name: [n - r.live_bytes[0] for n in r.live_bytes]
         for name, r in shown.items()
@@ -461,6 +528,33 @@ chapter.headline(
 )
 
 # %% [markdown]
+# The trainer needs one change for each finding. This time the loop is written out, as it would be
+# in a script, and `watch_leaks` follows it.
+
+# %%
+loop, smoothed, logs = Loop(size), 0, {"preview": [], "error": []}
+with torchdiet.watch_leaks(warmup=1, device=device) as watch:
+    for _ in range(5):
+        smoothed = 0.9 * smoothed + 0.1 * loop.train().item()
+        with torch.no_grad():
+            logs["preview"].append(loop.model.first(loop.x)[0, 0, 0].clone())
+            logs["error"].append(loop.model(loop.x).abs().max().item())
+        watch.step()
+watch.report
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+chapter.check(
+    "All that still grows is the previews themselves, which we meant to keep",
+    [(f.holder, f.bytes_per_step) for f in watch.report.findings]
+    == [("logs['preview']", 4 * size**2)],
+    f"{format_bytes(watch.report.bytes_per_step)} a step, down from "
+    f"{format_bytes(case.bytes_per_step)}",
+)
+
+# %% [markdown]
+# The tool cannot know which growth you intend, so it reports this too. For a script that you would
+# rather not edit, `torchdiet leaks train.py` finds the steps by itself.
+#
 # ## Proof
 #
 # The fixes change what is kept, not what is computed. Two copies of one loop should log the same
@@ -496,9 +590,9 @@ chapter.check_close(
 #   to the next (PyTorch issues 128947 and 136479). That does give a size threshold, but the
 #   memory is back when the operation ends. Compare the peaks from `track_memory`.
 # - **Reserved memory and RSS can rise while tensors stay flat**, because allocators and
-#   convolution libraries keep caches. `find_leaks` rightly reports nothing there.
-# - **`find_leaks` says whether and how much, not who.** Remove lines from the step until it goes
-#   flat.
+#   convolution libraries keep caches. `find_leaks` rightly reports no leak there, and says why.
+# - **It judges the steps that it sees.** A list that you empty once an epoch looks like a leak
+#   within the epoch. And where only C++ holds a tensor, it gives the line but no holder.
 # - **`.item()` waits for the GPU.** In a hot loop, add up `loss.detach()` instead, and read it
 #   once.
 #

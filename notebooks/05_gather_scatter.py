@@ -204,6 +204,35 @@ chapter.say(
 
 # %% [markdown]
 # ## Why
+#
+# We needed to know where to look. `find_leaks` does not: give it one step of the posted loop, and
+# it follows the references from the variable that grows to the tensors that pile up.
+
+# %%
+image = x
+
+
+def step():
+    global image
+    image = as_posted(image, steps=1)
+
+
+report = torchdiet.find_leaks(step, steps=5, warmup=1, device=device)
+del image
+report
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+finding = report.findings[0]
+culprit = finding.sources[0]
+chapter.check(
+    "`scatter` allocates the memory, `gather` saves it, and `image` holds the graph",
+    (culprit.operation, culprit.route, culprit.bytes_per_step, finding.holder)
+    == ("scatter", "saved for backward by GatherBackward0", x.nbytes, "image"),
+)
+
+# %% [markdown]
+# The line is `scatter`'s, but the route convicts `gather`. Without it, each new tensor would be
+# freed as soon as the next had replaced it.
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
 chapter.show(

@@ -300,6 +300,20 @@ def test_gather_is_named_as_the_operation_that_saves(device, only):
     assert finding.sources[0].operation == "scatter"
 
 
+def test_a_moving_average_of_the_loss(model, x, only):
+    smoothed = 0
+
+    def step():
+        nonlocal smoothed
+        loss = model(x).sum()
+        loss.backward()
+        smoothed = 0.9 * smoothed + 0.1 * loss
+
+    finding = only(step)
+    assert (finding.holder, finding.route) == ("smoothed", "graph nodes only")
+    assert finding.line.code.startswith("smoothed = ")
+
+
 def test_checkpointed_graphs(model, x, only):
     losses = []
     options = {"use_reentrant": False, "preserve_rng_state": False}

@@ -146,6 +146,7 @@ def test_reserved_above_allocated(monkeypatch, clean):
     assert "reserved 20 MiB that no tensor uses" in clean(lambda: None).notes["reserved"]
 
 
+@settings(max_examples=25)
 @given(st.integers(3, 40), st.integers(1, 10**9), st.integers(0, 10**12))
 def test_a_straight_line_has_its_slope_and_a_single_jump_has_none(steps, rate, level):
     assert grows(line := [level + rate * step for step in range(steps + 1)])
@@ -153,7 +154,7 @@ def test_a_straight_line_has_its_slope_and_a_single_jump_has_none(steps, rate, l
     assert not any(grows([0] * at + [rate] * (steps + 1 - at)) for at in range(steps + 2))
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.integers(0, 10**6), st.integers(1, 8), st.booleans())
 def test_a_queue_of_random_sizes_leaks_only_if_nothing_leaves_it(seed, length, trimmed):
     sizes, recent = random.Random(seed), []

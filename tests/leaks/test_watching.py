@@ -51,6 +51,17 @@ def test_a_holder_that_is_gone_when_the_block_ends(device):
     assert [(f.holder, f.where) for f in watch.report.findings] == [("kept", "a local of `train`")]
 
 
+@pytest.mark.parametrize("steps", [3, 4, 5])
+def test_the_mark_may_come_before_the_line_that_keeps(steps):
+    history, output = [], None
+    with watch_leaks(steps=steps, device="cpu") as watch:
+        for _ in range(8):
+            previous, output = output, torch.ones(100)  # noqa: F841
+            watch.step()
+            history.append(output)
+    assert [finding.holder for finding in watch.report.findings] == ["history"]
+
+
 def test_after_its_steps_the_watch_stands_aside(device):
     kept = []
     with watch_leaks(steps=4, warmup=1, device=device) as watch:

@@ -60,8 +60,8 @@ def as_text(run: ScriptRun) -> str:
     """The report, and what was taken for a step."""
     if run.report is None or run.beat is None:
         return (
-            "No verdict: no steps were found. No optimizer step, backward call or loop that makes "
-            "tensors came round twice on the main thread."
+            "No verdict: no steps were found. No optimizer step, backward call or loop came round "
+            "twice on the main thread, with new tensors on the watched --device in between."
         )
     place = f", at `{run.beat.line}`" if run.beat.line else ""
     lines = [f"{run.report}\n", f"{_STEP_IS[run.beat.signal]}{place}."]

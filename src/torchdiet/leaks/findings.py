@@ -109,9 +109,10 @@ class Finding:
             pinned = sum(s.bytes_per_step for s in self.sources if s.route == VIEW)
             route += f" that shows {format_bytes(self.view_bytes_per_step)}"
             route += f" of {format_bytes(pinned)}"
-        elif len(routes := {source.route for source in self.sources}) > 1:
+        elif route != NODES and self.sources:
             share = sum(s.bytes_per_step for s in self.sources if s.route == route)
-            route += f" ({share / self.bytes_per_step:.0%} of the bytes, of {len(routes)} routes)"
+            if (share := share / self.bytes_per_step) < 0.99:
+                route += f" ({share:.0%} of the bytes)"
         rows = [("Holder", holder), ("Route", route)]
         unseen = "not seen: made by compiled code, by another thread or outside PyTorch"
         rows.append(("Made at", f"`{self.line}`" if self.line else unseen))
@@ -157,8 +158,11 @@ def summarise(
     views = [item for item in held if item.route == VIEW]
     shown = sum(item.shown for item in views) / max(sum(item.origin.nbytes for item in views), 1)
 
-    main_route = str(_largest(sources, "route")) if sources else NODES if rates.nodes else DIRECT
-    line = _largest(sources, "line") if sources else held_line
+    line: object = held_line
+    main_route = NODES if rates.nodes else DIRECT
+    # A node may save a Python number, such as the 0.9 of an average, in a tensor of its own.
+    if any(source.line for source in sources) or rates.nbytes > 16 * rates.nodes:
+        line, main_route = _largest(sources, "line"), str(_largest(sources, "route"))
     return Finding(
         kind=kind,
         holder=names[0].text or None,

@@ -1,10 +1,11 @@
 """`find_leaks` and `watch_leaks`: does a step leave something behind, and who holds it?"""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, TracebackType
 
 from torchdiet.leaks.lines import UserCode
 from torchdiet.leaks.recorder import FEWEST_STEPS, Recorder, check_counts
@@ -12,10 +13,13 @@ from torchdiet.leaks.report import LeakReport
 from torchdiet.measure.devices import DeviceLike, resolve_device
 
 
-def _attach(report: LeakReport, error: BaseException) -> None:
+def _attach(make_report: Callable[[], LeakReport], error: BaseException) -> None:
     """Let what was found so far travel with the exception, and print under its message."""
-    vars(error)["leak_report"] = report
-    note = f"\nWhat the leak finder saw before this error:\n{report}"
+    try:
+        report = vars(error)["leak_report"] = make_report()
+        note = f"\nWhat the leak finder saw before this error:\n{report}"
+    except Exception as failure:  # such as MemoryError, which must not replace the user's error
+        note = f"\nThe leak finder could not report: {failure!r}"
     BaseException.add_note(error, note)
     ipython = sys.modules.get("IPython")
     if ipython and ipython.version_info < (8, 14) and ipython.get_ipython():  # it omits notes
@@ -61,7 +65,7 @@ def find_leaks(
             try:
                 step()
             except BaseException as error:
-                _attach(recorder.report(step, error.__traceback__), error)
+                _attach(functools.partial(recorder.report, step, error.__traceback__), error)
                 raise
             recorder.count()
         return recorder.report(step)
@@ -94,12 +98,10 @@ class LeakWatch:
         """The report on the steps so far. After the `with` block, the final one."""
         return self._report or self._recorder.report()
 
-    def _end(self, error: BaseException | None) -> None:
+    def _end(self, traceback: TracebackType | None = None) -> LeakReport:
         self._thread = None
-        self._report = self._report or self._recorder.report(None, error and error.__traceback__)
-        del self._recorder
-        if error is not None and not isinstance(error, GeneratorExit):
-            _attach(self._report, error)
+        self._report = self._report or self._recorder.report(None, traceback)
+        return self._report
 
     def __repr__(self) -> str:
         return repr(self._report) if self._report else "Still watching for leaks."
@@ -113,9 +115,9 @@ def _watching(recorder: Recorder, last_step: int | None) -> Iterator[LeakWatch]:
         try:
             yield watch
         except BaseException as error:
-            watch._end(error)
+            _attach(functools.partial(watch._end, error.__traceback__), error)
             raise
-        watch._end(None)
+        watch._end()
 
 
 def watch_leaks(

@@ -140,7 +140,7 @@ class _Search:
             return "bounded", fixes.for_bounded(capacity)
         return "collection", None
 
-    def _holdings(self, members: list[int]) -> dict[int, Held]:
+    def _holdings(self, members: list[int], holders: set[int]) -> dict[int, Held]:
         heap, below, spans = self.heap, self.below, self.growth.spans
         ours = set(members)
 
@@ -148,6 +148,8 @@ class _Search:
             """Stay out of other holders, and of owners that an item refers back to."""
             if heap.kinds[at] in (Kind.NODE, Kind.STORAGE):
                 return True
+            if at in holders:
+                return False
             if below[at] and spans(below[at]):
                 inherited = heap.parents[at] in ours or heap.kinds[heap.parents[at]] is Kind.NODE
                 if inherited:
@@ -170,7 +172,8 @@ class _Search:
     def suspects(self) -> list[_Suspect]:
         """The holders, with those that differ only in an index or a layer taken together."""
         heap, groups = self.heap, collections.defaultdict(list)
-        for at in self.meeting_points():
+        holders = self.meeting_points()
+        for at in holders:
             kind, fix = self._sort_of(at)
             name = name_of(heap.path(at)).text
             if kind == "chain":
@@ -181,7 +184,7 @@ class _Search:
                 role = name.rpartition(".")[1:]
             groups[kind, fix, role, self._line_of(at)].append(at)
         found = [
-            _Suspect(kind, members, self._holdings(members), fix)
+            _Suspect(kind, members, self._holdings(members, set(holders)), fix)
             for (kind, fix, _, _), members in groups.items()
         ]
         found = [suspect for suspect in found if suspect.held]
@@ -191,9 +194,10 @@ class _Search:
         """Whether `other` is the real holder of what `suspect` merely refers to."""
         if other is suspect or other.fix == fixes.REACHES_BACK:
             return False
+        only_its_own = self.steps_of(suspect.held.keys() - other.held.keys())
         if suspect.fix == fixes.REACHES_BACK:
-            return not self.growth.spans(self.steps_of(suspect.held.keys() - other.held.keys()))
-        if suspect.kind in ("chain", "swelling") or not suspect.held.keys() < other.held.keys():
+            return not self.growth.spans(only_its_own)
+        if suspect.kind in ("chain", "swelling") or only_its_own & ~(1 << self.growth.end):
             return False
         if not is_a(self.heap.objects[suspect.members[0]], *_CONTAINERS):
             # Variables such as `first`, `best` and `last` happen to cover the run between them.
@@ -217,6 +221,7 @@ def find_holders(
     origins: Mapping[int, Origin],
     tensors: list[Tensor],
     nodes: list[Node],
+    thorough: bool = True,
 ) -> list[Finding]:
     """Explain all of the growth, with findings that have no holder where there is no other way.
 
@@ -226,12 +231,13 @@ def find_holders(
         origins: The origin of each live storage and node, by its `id`.
         tensors: All live tensors.
         nodes: All live nodes.
+        thorough: Whether to go on into the libraries, if need be.
     """
     wanted = {key: origin for key, origin in origins.items() if growth.steps_of(origin)}
     tips = chain_tips(nodes, origins, growth)
 
     # Libraries have a million objects. Search them only for what the user's code does not explain.
-    for rank in (Rank.GRAPHS, Rank.LIBRARIES):
+    for rank in [Rank.GRAPHS] + [Rank.LIBRARIES] * thorough:
         heap.explore(rank)
         search = _Search(heap, growth, wanted, tips)
         suspects = search.suspects()

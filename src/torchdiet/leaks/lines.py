@@ -39,8 +39,15 @@ def line_at(file: str, number: int) -> Line:
 
 def _cell_number(file: str) -> int | None:
     ipython = sys.modules.get("IPython")
-    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
-    return getattr(compiler, "_filename_map", {}).get(file)
+    if (shell := ipython and ipython.get_ipython()) is None:
+        return None
+    if (numbers := getattr(shell.compile, "_filename_map", None)) is not None:
+        return numbers.get(file)
+    source = "".join(linecache.getlines(file)).strip()  # IPython 7 keeps no such map
+    cells = enumerate(shell.history_manager.input_hist_parsed)
+    return max(
+        (number for number, cell in cells if source and cell.strip() == source), default=None
+    )
 
 
 def is_own_file(file: str) -> bool:

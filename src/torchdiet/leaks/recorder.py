@@ -102,21 +102,21 @@ class Recorder:
         if (done.bit_count() == 1 or done == self._warmup + FEWEST_STEPS) and (
             growth := self._growth()
         ):
-            self._earlier_findings = self._search(growth, None, None)
+            self._earlier_findings = self._search(growth, None, None, thorough=False)
 
     def _growth(self) -> Growth:
         start = self._warmup if self.steps_done >= self._warmup + FEWEST_STEPS else 0
         return Growth(self._tallies[start:], start, self._survivors)
 
     def _search(
-        self, growth: Growth, step: object, traceback: TracebackType | None
+        self, growth: Growth, step: object, traceback: TracebackType | None, thorough: bool = True
     ) -> list[Finding]:
         with plain_torch(), no_collections():
             tensors, nodes = follow_graphs(self._scans.tensors())
             origins = dict(zip(map(id, nodes), self.origins.adopt(tensors, nodes), strict=True))
             origins |= self.origins.storages
             heap = program_heap(self._user, step, traceback)
-            return find_holders(heap, growth, origins, tensors, nodes)
+            return find_holders(heap, growth, origins, tensors, nodes, thorough)
 
     def report(self, step: object = None, traceback: TracebackType | None = None) -> LeakReport:
         """Judge the steps so far. The search starts from `step`, and includes `traceback`."""

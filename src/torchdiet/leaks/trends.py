@@ -76,9 +76,11 @@ class Growth:
             return
         second, last = _thirds(len(tallies))
         self.span = last
+        # No window is the final step alone, whose tensors may not have been stored yet.
+        final = len(tallies) - 1
         self._windows = [
-            (1 << start + high + 1) - (1 << start + low + 1)
-            for low, high in [(0, second), (second, last), (last - 1, len(tallies) - 1)]
+            (2 << start + high) - (2 << start + min(low, final - 2))
+            for low, high in [(0, second), (second, last), (last - 1, final)]
         ]
         self._then, self._now = tallies[last - 1], tallies[-1]
 
@@ -107,8 +109,8 @@ class Growth:
         return any(self.rates)
 
     def spans(self, steps: int) -> bool:
-        """Whether these steps include some from each third of the run."""
-        return all(steps & window for window in self._windows)
+        """Whether these are several steps, with some from each third of the run."""
+        return steps.bit_count() > 1 and all(steps & window for window in self._windows)
 
     def steps_of(self, origin: Origin) -> int:
         """The steps whose growth this storage or node accounts for. 0 if it is no part of it."""
