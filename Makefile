@@ -9,7 +9,12 @@ OPTIONS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: book test lab lint sync benchmark setup
+# A CUDA build of torch pins its own Triton, so this pin cannot go into the constraints file.
+TRITON ?= $(if $(CONSTRAINTS),triton==3.9.0,triton)
+# gpu-check installs nothing. It takes PYTHON if that is given, else the venv if there is one.
+READY := $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.installed))
+
+.PHONY: book test lab lint sync benchmark gpu-check setup
 
 book: setup  ## Execute every chapter and build the site into _build/html
 	$(BIN)/torchdiet build --profile $(PROFILE) --device $(DEVICE) $(OPTIONS)
@@ -31,13 +36,22 @@ sync: setup  ## Update the older file of each notebook pair from the newer
 benchmark: setup  ## Race the library against its peers, and rewrite the benchmarks page
 	$(BIN)/python -m benchmarks $(OPTIONS)
 
+gpu-check:  ## Test and time the library on this machine's CUDA device, and record the results
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(READY),$(BIN)/python,$(PYTHON)) \
+		-m benchmarks.gpu_check $(OPTIONS)
+
 setup: $(VENV)/.installed
 
 # torch goes first, so that TORCH decides which build is installed. We compare with nnU-Net's
-# losses, which need none of its many dependencies.
+# losses, which need none of its many dependencies. Triton is added only if torch brought none. It
+# has wheels for Linux alone, so only a pinned environment insists on it.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "$(TORCH)"
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps nnunetv2
+	$(BIN)/python -c "import triton" 2>/dev/null \
+		|| $(INSTALL) --no-deps --only-binary :all: "$(TRITON)" \
+		|| { echo "Triton was not installed, so its tests cannot run."; \
+		     test -z "$(CONSTRAINTS)" -o "$$(uname)" != Linux; }
 	touch $@

@@ -42,13 +42,15 @@ BACKENDS += [("cuda", "torch"), ("cuda", "triton")] * torch.cuda.is_available()
 def pytest_configure(config):
     for name in ("cpu", "cuda"):
         config.addinivalue_line("markers", f"{name}: a device-generic test, as it runs on {name}")
+    config.addinivalue_line("markers", "large: on a card, it takes several GiB")
 
 
 @pytest.fixture(autouse=True)
 def _seeded(doctest_namespace):
     doctest_namespace.update(torch=torch, torchdiet=torchdiet)
     torch.manual_seed(0)
-    torch.cuda.empty_cache()  # or a test could be handed a cached block larger than it asked for
+    yield
+    torch.cuda.empty_cache()  # or the next test could be handed a block larger than it asked for
 
 
 def _on(device, value, name):

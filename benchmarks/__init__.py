@@ -1,1 +1,1 @@
-"""The library beside its peers, on a CPU. Run `make benchmark` on an otherwise idle machine."""
+"""The library beside its peers, on an idle machine: `make benchmark`, or `make gpu-check`."""

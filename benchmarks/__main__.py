@@ -5,7 +5,7 @@ import importlib.metadata
 
 import torch
 
-from benchmarks import coefficient, dice, editing, estimating, head, report
+from benchmarks import chunks, coefficient, dice, editing, estimating, head, report
 from torchdiet.lab.record import stamp
 
 PEERS = ["monai", "nnunetv2"]
@@ -14,6 +14,7 @@ SUITES = {
     "dice-memory": (dice.memory, PEERS),
     "dice-forms": (dice.forms, []),
     "dice-small": (dice.small, ["monai"]),
+    "dice-gpu-chunks": (chunks.cost, []),
     "head-memory": (head.memory, []),
     "head-speed": (head.speed, []),
     "coefficient": (coefficient.speed, []),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from benchmarks.baselines import Loss, plain
 from benchmarks.processes import Row, added_by_rss, in_fresh_process, race, resident
 from benchmarks.report import cell
 from torchdiet import DiceLoss, dice_loss, track_memory
@@ -14,18 +15,9 @@ from torchdiet.display.units import format_shape
 from torchdiet.lab import brain
 from torchdiet.lab.reference import dice_errors
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-
 
 def _step(loss: Loss, logits: Tensor, labels: Tensor) -> object:
     return torch.autograd.grad(loss(logits, labels), logits)
-
-
-def plain(logits: Tensor, labels: Tensor) -> Tensor:
-    """The form that compiles best: a comparison in place of a stored one-hot."""
-    p, axes = logits.softmax(1), (2, 3, 4)
-    g = labels == torch.arange(logits.shape[1]).view(1, -1, 1, 1, 1)
-    return (1 - (2 * (p * g).sum(axes) + 1e-5) / (p.sum(axes) + g.sum(axes) + 1e-5)).mean()
 
 
 def _peers() -> dict[str, Loss]:

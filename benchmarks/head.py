@@ -5,10 +5,9 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.dice import Loss, plain
+from benchmarks.baselines import Loss, plain_with_entropy
 from benchmarks.processes import Row, added_by_rss, in_fresh_process, race
 from benchmarks.report import cell
 from torchdiet import DiceHead, DiceLoss, track_memory
@@ -26,17 +25,13 @@ def _step(loss: Loss, conv: nn.Module, features: Tensor, labels: Tensor) -> obje
     return torch.autograd.grad(loss(features, labels), [features, *conv.parameters()])
 
 
-def _plain_with_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return plain(logits, labels) + F.cross_entropy(logits, labels[:, 0])
-
-
 def _steps() -> dict[str, Callable[[], object]]:
     conv, features, labels = _inputs(100)
     last = torch.channels_last_3d
     conv_last = copy.deepcopy(conv).to(memory_format=last)
     features_last = features.detach().contiguous(memory_format=last).requires_grad_()
     head, ours = DiceHead.from_conv(conv, lambda_ce=1.0), DiceLoss(lambda_ce=1.0)
-    compiled = torch.compile(_plain_with_entropy)
+    compiled = torch.compile(plain_with_entropy)
     contenders = {
         "DiceHead": (head, conv, features),
         "convolution + dice_loss": (lambda x, y: ours(conv(x), y), conv, features),

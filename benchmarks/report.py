@@ -1,4 +1,4 @@
-"""The results file, and the tables that the benchmarks page makes from it."""
+"""The results files, and the tables that the benchmarks page makes from them."""
 
 import json
 import re
@@ -9,7 +9,13 @@ from torchdiet.display.tables import Table
 from torchdiet.display.units import format_amount, format_number
 
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
+CARD_RESULTS = RESULTS.with_name("gpu.json")
 PAGE = Path(__file__).parents[1] / "book" / "benchmarks.md"
+
+_NO_CARD = (
+    "**No card has run this yet. The Triton kernels are verified by interpreter and compiler only,"
+    "\nand no part of the library has run on a GPU.**"
+)
 
 
 def cell(value: float, unit: str, spread: float | None = None) -> dict[str, Any]:
@@ -26,32 +32,56 @@ def _spell(entry: str | dict[str, Any]) -> str:
     return f"{text} ({format_amount(entry['spread'], unit)})" if "spread" in entry else text
 
 
-def load() -> dict[str, Any]:
-    """The results file's content."""
-    return (
-        json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {"format": 1, "suites": {}}
-    )
+def load(path: Path = RESULTS) -> dict[str, Any]:
+    """A results file's content."""
+    return json.loads(path.read_text("utf-8")) if path.exists() else {"format": 1, "suites": {}}
+
+
+def table(suite: dict[str, Any]) -> Table:
+    """A suite's rows, over a note on where they were measured."""
+    header = list(suite["rows"][0])
+    rows = [[_spell(row[column]) for column in header] for row in suite["rows"]]
+    versions = ", ".join(f"{package} {version}" for package, version in suite["versions"].items())
+    cores = f", {suite['threads']} cores" if suite["device"] == "cpu" else ""
+    note = f"Measured on {suite['device_name']}{cores}, {suite['date'][:10]}: {versions}."
+    return Table(header, rows, note=note)
+
+
+def _fill(page: str, marker: str, text: str) -> str:
+    pattern = rf"(<!-- {marker} -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda match: f"{match[1]}\n{text}\n\n{match[2]}", page, flags=re.DOTALL)
 
 
 def render(page: str, results: dict[str, Any]) -> str:
     """The page, with each suite's table between its pair of markers."""
     for name, suite in results["suites"].items():
-        header = list(suite["rows"][0])
-        rows = [[_spell(row[column]) for column in header] for row in suite["rows"]]
-        versions = ", ".join(
-            f"{package} {version}" for package, version in suite["versions"].items()
-        )
-        note = f"Measured on {suite['device_name']}, {suite['threads']} cores, {suite['date'][:10]}"
-        table = Table(header, rows, note=f"{note}: {versions}.").markdown()
-        pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
-        page = re.sub(pattern, rf"\1\n{table}\n\n\2", page, flags=re.DOTALL)
+        page = _fill(page, name, table(suite).markdown())
     return page
+
+
+def render_card(page: str, results: dict[str, Any]) -> str:
+    """The page, with all the tables from a card, or else with the warning that none has run."""
+    tables = [
+        f"Suite `{name}`:\n\n{table(suite).markdown()}" for name, suite in results["suites"].items()
+    ]
+    return _fill(page, "from a card", "\n\n".join(tables) or _NO_CARD)
+
+
+def _write(path: Path, results: dict[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
 
 def save(name: str, suite: dict[str, Any]) -> None:
     """Replace one suite's results, in the file and on the page."""
     results = load()
     results["suites"][name] = suite
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
+    _write(RESULTS, results)
     PAGE.write_text(render(PAGE.read_text("utf-8"), results), "utf-8")
+
+
+def save_card(suites: dict[str, Any]) -> None:
+    """Replace the results from a card, in their file and on the page."""
+    results = {"format": 1, "suites": suites}
+    _write(CARD_RESULTS, results)
+    PAGE.write_text(render_card(PAGE.read_text("utf-8"), results), "utf-8")

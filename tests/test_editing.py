@@ -148,9 +148,8 @@ def test_a_failed_write_changes_nothing():
     assert not points.tensor().any()
 
 
-@pytest.mark.parametrize("where", ["meta", "cuda"][: 1 + torch.cuda.is_available()])
-def test_an_index_on_the_host_is_checked_there(where):
-    points = edit(torch.zeros(SHAPE, device=where))
+def test_an_index_on_the_host_is_checked_there(device):
+    points = edit(torch.zeros(SHAPE, device="meta" if device.type == "cpu" else device))
     for index in INDICES:
         points[index] = 1.0
         assert points[index].shape == torch.zeros(SHAPE)[index].shape

@@ -23,13 +23,22 @@ jobs:
       - name: Install mricron-data
         run: bash .ci/install-brain
       - run: make setup
-      - name: Execute every chapter with papermill, or fail if CUDA is missing
+      - name: Test and time the library on the card, or fail if CUDA is missing
+        run: make gpu-check
+      - uses: actions/upload-artifact@v5
+        with:
+          name: gpu-check
+          path: |
+            benchmarks/results/gpu.json
+            book/benchmarks.md
+      - name: Execute every chapter with papermill
+        if: ${{ !cancelled() }}
         run: .venv/bin/torchdiet run --profile full --device cuda --strict --out gpu-run
       - uses: actions/upload-artifact@v5
         if: ${{ !cancelled() }}
         with:
           name: gpu-run
           path: gpu-run
-      - name: Test on CUDA
+      - name: Run the other tests beside a CUDA build of torch
         if: ${{ !cancelled() }}
-        run: make test OPTIONS=tests
+        run: make test OPTIONS="tests -m 'not cuda'"

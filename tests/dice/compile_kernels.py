@@ -56,6 +56,10 @@ MANY = [
             ["mask squares distance", "sigmoid regions weights", "soft distance", HEAVIEST],
         ),
     ),
+    *(
+        f"1 float16 {layout} sigmoid soft ignore weights distance"
+        for layout in ("contiguous", "odd")
+    ),
     *(f"{classes} float64 {layout} ignore" for classes in (3, 117, 2000) for layout in LAYOUTS),
 ]
 

@@ -141,6 +141,7 @@ def test_editing_with_indices_on_the_host_waits_for_nothing(device):
 
 
 @needs_cuda
+@pytest.mark.large
 @pytest.mark.parametrize(("name", "scratch"), [("torch", 512 * MiB), ("triton", 64 * MiB)])
 def test_a_real_step_on_the_brain(name, scratch):
     logits = torch.randn(BRAIN, device="cuda", requires_grad=True)

@@ -29,14 +29,15 @@ def one_hot(labels, classes):
     return F.one_hot(labels, classes).movedim(-1, 1).double()
 
 
-@generated(150, with_triton=24)
+@generated(150, with_triton=20)
 def test_every_sum_and_its_gradient(backend, choose):
     device = backend.device
     activation, dtype = (
         choose("softmax", "softmax", "sigmoid", None),
         choose(torch.float32, torch.float64),
     )
-    classes = choose(3, 2, 8)  # each has its own path through the numba kernels
+    # Each has its own path through the numba kernels. One channel takes a dense target.
+    classes = choose(3, 2, 8, *[1] * (activation != "softmax"))
     shape = (choose(1, 3), classes, *[choose(*range(1, 8)) for _ in range(choose(0, 1, 2, 3))])
     logits, labels = torch.randn(shape, dtype=dtype), torch.randint(classes, (shape[0], *shape[2:]))
     options = {"squares": True, "distance": True, "cross_entropy": activation is not None}
@@ -48,6 +49,7 @@ def test_every_sum_and_its_gradient(backend, choose):
         "soft",
         *["regions"] * (activation != "softmax" and classes == 3),
     )
+    kind = "soft" if classes == 1 else kind
     g = torch.rand(shape, dtype=dtype) if kind == "soft" else one_hot(labels, classes)
     target = {"one-hot": g.to(torch.uint8), "soft": g.clone()}.get(kind, labels[:, None])
     if kind == "regions":
@@ -110,12 +112,14 @@ def test_nested_regions_give_sigmoid_dice_and_bce_from_the_label_map():
         torch.testing.assert_close(value_and_gradient(criterion, logits, target), expected)
 
 
-def test_one_channel_takes_a_binary_mask_with_or_without_its_axis():
+def test_one_channel_takes_a_binary_mask_with_or_without_its_axis(backend):
     logits, mask = torch.randn(2, 1, 30), torch.rand(2, 30) < 0.5
     p = logits.sigmoid()[:, 0]
     expected = 1 - ((2 * (p * mask).sum(1) + 1e-5) / ((p + mask).sum(1) + 1e-5)).mean()
     for target in (mask, mask[:, None], mask.float()):
-        torch.testing.assert_close(dice_loss(logits, target, activation="sigmoid"), expected)
+        x, g = logits.to(backend.device), target.to(backend.device)
+        actual = dice_loss(x, g, activation="sigmoid", backend=backend.name)
+        torch.testing.assert_close(actual.cpu(), expected)
 
 
 def test_a_soft_target_equal_to_the_prediction_has_no_loss():

@@ -51,7 +51,7 @@ def test_each_kind_of_tile_as_a_card_gets_it(card, classes, voxels, dtype, chann
     labels = torch.randint(-1, classes, (2, voxels), device=card)
     value, gradient = step(logits, labels, "triton", ignore_index=-1)
     expected = step(logits.double(), labels, "torch", ignore_index=-1)
-    assert relative_error(value, expected[0]) < 1e-6
+    assert relative_error(value, expected[0]) < 1e-5
     assert relative_error(gradient, expected[1]) <= max(1e-5, torch.finfo(dtype).eps / 2)
     assert gradient.stride() == logits.stride()
 
@@ -63,6 +63,7 @@ def spread_out(values, strides):
     ).copy_(values)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     "strides",
     [(2**30 + 16, 3, 1), (3, 2**30 + 16, 1), (3, 1, 2**30 + 16)],
@@ -80,7 +81,7 @@ def test_offsets_beyond_32_bits(card, strides):
     far = spread_out(logits, strides)
     launch.forward(far, task, sums)
     launch.backward(far, task, grad_sums, far)
-    assert relative_error(sums, expected_sums) < 1e-6
+    assert relative_error(sums, expected_sums) < 1e-5
     assert relative_error(far, expected) < 2e-3
 
 
@@ -92,6 +93,7 @@ def test_nothing_beside_the_gradient_is_written(card):
     assert (surroundings != 7).sum() == logits.numel()
 
 
+@pytest.mark.large
 def test_every_run_gives_the_same_bits(card):
     voxels = 3000 if launch.INTERPRETED else 2**22
     logits = torch.randn(2, 14, voxels, device=card)

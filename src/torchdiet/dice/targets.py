@@ -131,7 +131,8 @@ def check_labels(
     labels: Tensor, end: int, ignore_index: int | None, limit: str, name: str = "target"
 ) -> None:
     """Check that each label is whole, and below `end` or ignored. `limit` says why, in words."""
-    found = []  # each piece's lowest and highest label, and for floats whether any is not whole
+    # Each piece gives its lowest and highest label, and for floats whether any is not whole.
+    found: list[Tensor] = []
     for values in _pieces(labels):
         whole = values.long()
         found += _extremes(whole, ignore_index)

@@ -1,0 +1,51 @@
+"""What the torch back end costs when it cuts its work as it does on CUDA, counted on a CPU."""
+
+import math
+from unittest import mock
+
+import torch
+
+from benchmarks.processes import Row, in_fresh_process
+from benchmarks.report import cell
+from torchdiet import DiceLoss, track_memory
+from torchdiet._torch_private import start_profiler, stop_profiler
+from torchdiet.dice import targets, tiling
+from torchdiet.dice.kernels import chunked_labels
+
+SHAPE = (1, 117, 160, 192, 160)
+CASES = {
+    "Dice": {},
+    "Dice + cross-entropy, with an ignored label": {"lambda_ce": 1.0, "ignore_index": 255},
+    "The same with sigmoid": {"lambda_ce": 1.0, "ignore_index": 255, "activation": "sigmoid"},
+}
+
+
+def _is_a_call(scopes: tuple[str, ...]) -> bool:
+    """Whether this is an ATen operator that no other one called."""
+    return [scope.startswith("aten::") for scope in scopes] == [False] * (len(scopes) - 1) + [True]
+
+
+def _cost_of(name: str) -> Row:
+    logits = torch.empty(SHAPE).requires_grad_()  # counts and bytes do not depend on the values
+    labels = torch.arange(math.prod(SHAPE[2:])).remainder(SHAPE[1]).view(1, *SHAPE[2:])
+    loss = DiceLoss(backend="torch", **CASES[name])
+    with (
+        mock.patch.object(tiling, "CPU_CHUNK", tiling.gpu_chunk(logits.numel())),
+        mock.patch.object(chunked_labels, "CPU_BINS", chunked_labels.GPU_BINS),
+        mock.patch.object(targets, "CPU_PIECE", targets.GPU_PIECE),
+    ):
+        profiler = start_profiler()
+        torch.autograd.grad(loss(logits, labels), logits)
+        calls = sum(e.device is None and _is_a_call(e.scopes) for e in stop_profiler(profiler))
+        with track_memory("cpu") as run:
+            torch.autograd.grad(loss(logits, labels), logits)
+    return {
+        "": name,
+        "Operator calls": cell(calls, "count"),
+        "Beyond the gradient, by allocator": cell(run.added_bytes - logits.nbytes, "bytes"),
+    }
+
+
+def cost() -> list[Row]:
+    """Forward + backward at 1×117×160×192×160, label check included."""
+    return [in_fresh_process(_cost_of, name) for name in CASES]
