@@ -7,6 +7,7 @@ import json
 import pickle
 import re
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from torch import nn
 
 from torchdiet import find_leaks, memory_limit, watch_leaks
 from torchdiet.leaks.report import plain_data
+from torchdiet.measure.census import take_census
 
 pytestmark = pytest.mark.usefixtures("small_heap")
 
@@ -211,6 +213,23 @@ def test_a_graph_much_deeper_than_the_recursion_limit():
 
     (finding,) = find_leaks(step, steps=3, warmup=0, device="cpu").findings
     assert (finding.holder, finding.nodes_per_step) == ("state", per_step)
+
+
+def test_a_long_graph_can_still_be_freed_after_a_census():
+    """On a small stack, where freeing 5000 nodes recursively would crash."""
+    first = torch.ones(1, requires_grad=True).exp()
+    states, storage = [first], weakref.ref(first.untyped_storage())
+    for _ in range(5000):
+        states[0] = -states[0]
+    del first
+    assert take_census(torch.device("cpu")).graph_nodes > 5000
+    usual = threading.stack_size(2**18)
+    try:
+        (worker := threading.Thread(target=states.clear)).start()
+    finally:
+        threading.stack_size(usual)
+    worker.join()
+    assert storage() is None
 
 
 def test_sparse_tensors():

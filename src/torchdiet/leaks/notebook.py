@@ -72,7 +72,7 @@ class NotebookMemory(PrintsAsTable):
             )
         if self.other_bytes:
             title += f" {format_bytes(self.other_bytes)} is held elsewhere."
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (
                 row.name if row.kind == "traceback" else f"`{row.name}`",
                 row.kind,

@@ -109,8 +109,8 @@ def program_heap(user: UserCode, step: object, traceback: TracebackType | None) 
     for name, namespace in modules.items():
         if id(namespace) not in closed:
             closed.add(id(namespace))
-            file = namespace.get("__file__")
-            rank = Rank.DETOURS if type(file) is str and user.owns(file) else Rank.LIBRARIES
+            path = namespace.get("__file__")
+            rank = Rank.DETOURS if type(path) is str and user.owns(path) else Rank.LIBRARIES
             if rank is Rank.LIBRARIES:
                 libraries.add(name)
             scopes += _ranked(namespace, f"a global of the module `{name}`", rank, f"{name}.")

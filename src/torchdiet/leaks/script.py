@@ -91,11 +91,12 @@ class _Director:
     def outcome(self, error: BaseException | None) -> ScriptRun:
         result = self.result
         if self.beat is not None and self.heard < self.n_steps:
-            partial = self.recorder.report(None, error and error.__traceback__)
+            partial = self.recorder.report(None, None if error is None else error.__traceback__)
             # An outer loop of two epochs says less than its inner loop did.
             if result is None or partial.complete or result[1].signal != self.beat.signal:
                 result = partial, self.beat
-        return ScriptRun(*(result or (None, None)), self.stopped, error)
+        report, beat = result or (None, None)
+        return ScriptRun(report, beat, self.stopped, error)
 
 
 @contextlib.contextmanager

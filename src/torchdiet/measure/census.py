@@ -16,6 +16,7 @@ from torchdiet._torch_private import (
     saved_tensors,
     storages_of,
 )
+from torchdiet.measure.deep_graphs import make_safe_to_free
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def follow_graphs(start: Iterable[Tensor]) -> tuple[list[Tensor], list[Node]]:
                 pending += saved_tensors(node)
                 if issubclass(type(leaf := getattr(node, "variable", None)), Tensor):
                     pending.append(leaf)  # type: ignore[arg-type]
-    return list(tensors.values()), list(nodes.values())
+    make_safe_to_free(found := list(nodes.values()))
+    return list(tensors.values()), found
 
 
 def take_census(device: torch.device, also: Iterable[Tensor] = ()) -> Census:
