@@ -9,11 +9,16 @@ parts:
       - file: notebooks/03_unet_oom
       - file: notebooks/04_tensor_growth
       - file: notebooks/05_gather_scatter
+      - file: notebooks/06_making_it_fit
+      - file: notebooks/07_whole_brain
   - caption: Guides
     chapters:
       - file: book/running
       - file: book/losses
       - file: book/switching
+      - file: book/slabs
+      - file: book/leaks
+      - file: book/gpu
   - caption: Reference
     chapters:
       - file: book/api

@@ -1,6 +1,7 @@
 """`slabwise` beside the plain model, checkpointing, and `torch.compile`'s activation budget."""
 
 import copy
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.networks import five, resolutions
 from benchmarks.processes import Row, in_fresh_process
 from benchmarks.report import cell
-from torchdiet import UNet3d, compare_times, track_memory
+from torchdiet import UNet3d, compare_times, slabwise, track_memory
 from torchdiet.display.units import format_shape
-from torchdiet.slabs.wrapper import slabwise
 
 Shape = tuple[int, int, int]
+_M_MMAP_THRESHOLD = -3
 
 
 def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor | None) -> Callable[[], None]:
@@ -118,6 +119,8 @@ def networks() -> list[Row]:
 
 
 def _full_size(budget: str | None) -> Row:
+    # The profiler's records would lodge between freed slabs, and glibc could reuse few of them.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
     model = slabwise(UNet3d(1, 2, 32), budget=budget)
     x, labels = torch.randn(1, 1, 512, 512, 64), torch.randint(2, (1, 512, 512, 64))
     peak = _peak(_step(model, x, labels), model, x, labels)

@@ -48,6 +48,7 @@ if importlib.util.find_spec("torchdiet") is None:
 #   references, and leaves your variables alone. Restarting the kernel works too.
 # - A *useful* width really does not fit. Use `no_grad` for inference. For training, store less
 #   and recompute the rest, and ask `torchdiet.estimate` before you run.
+#   [Chapter 6](06_making_it_fit.ipynb) takes it from there.
 
 # %% tags=["parameters", "remove-cell"]
 profile = os.environ.get(
@@ -564,9 +565,8 @@ chapter.times(
 #   clears the line will not fit in practice. An optimizer adds little here: pass `optimizer=` to
 #   count it.
 # - **A few whole activations remain**, since each layer's backward needs its input and two
-#   gradients at once. To go lower, the volume has to be processed in slabs. Cutting it into
-#   independent patches also works, but changes the result: the norms see other statistics, and
-#   the borders lose their context.
+#   gradients at once. To go lower, the volume has to be cut up.
+#   [Chapter 6](06_making_it_fit.ipynb) does that exactly, and trains this network in 4 GiB.
 # - **`StoreConvolutions` is written for this one network**, and for sides that are multiples of
 #   16.
 # - **Autocast is not pure half precision.** On CUDA it runs group norm and upsampling in float32,

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from support import relative_error
+from torchdiet import slabwise
 from torchdiet._torch_private import tensors_in
 from torchdiet.slabs import plan
 from torchdiet.slabs.sweep import Choice
-from torchdiet.slabs.wrapper import slabwise
 
 
 def least_budget(model, x):

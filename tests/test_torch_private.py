@@ -113,3 +113,45 @@ def test_real_storages():
     hollow = private.hollow_tensor(Hollow, torch.ones(3), torch.device("cpu"))
     tensors = [hollow, torch.nn.Parameter(torch.ones(3)), torch.eye(3).to_sparse_csr()]
     assert [len(private.real_storages(tensor)) for tensor in tensors] == [0, 1, 3]
+
+
+def test_swapping_a_tensors_implementation():
+    class Hollow(torch.Tensor):
+        __torch_function__ = private.NO_TORCH_FUNCTION
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    value = torch.ones(3, requires_grad=True)
+    hollow = private.hollow_tensor(Hollow, value, value.device)
+    private.become(hollow, value)
+    assert type(hollow) is torch.Tensor
+    assert torch.autograd.grad(hollow.sum(), value)[0].tolist() == [1, 1, 1]
+
+
+def test_the_base_class_of_autograd_functions():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    apply = Double.apply
+    with private.intercepting_functions(lambda name, run, args, _: (name, run(*args).item())):
+        assert apply(torch.ones(())) == ("Double", 2)
+    assert apply(torch.ones(())) == 2
+
+
+def test_graph_task_ids():
+    x, seen = torch.ones((), requires_grad=True), set()
+    x.register_hook(lambda _: seen.add(private.current_backward_id()))
+    for _ in range(2):
+        x.exp().backward()
+    assert len(seen) == 2
+
+
+def test_the_top_saved_tensor_hooks():
+    assert private.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(str, print):
+        assert private.saved_tensor_hooks() == (str, print)
+
+
+def test_onednn_support():
+    types = (torch.float64, torch.bfloat16, torch.float16)
+    assert [private.has_onednn_convolution(dtype) in (False, True) for dtype in types] == [True] * 3
+    assert not private.has_onednn_convolution(torch.float64)

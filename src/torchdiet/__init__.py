@@ -15,8 +15,9 @@ from torchdiet.measure.estimate import estimate
 from torchdiet.measure.limit import memory_limit
 from torchdiet.measure.memory import track_memory
 from torchdiet.measure.timing import compare_times
+from torchdiet.slabs.wrapper import slabwise
 from torchdiet.unet import UNet3d
-from torchdiet.volumes import Volume, load_image, load_labels
+from torchdiet.volumes import Volume, load_image, load_labels, save_labels
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,8 @@ __all__ = [
     "memory_limit",
     "notebook_memory",
     "release_notebook",
+    "save_labels",
+    "slabwise",
     "track_memory",
     "watch_leaks",
 ]

@@ -8,7 +8,8 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,14 @@ from torch._C._profiler import _EventType
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "NEEDS_VALUES",
+    "NO_TORCH_FUNCTION",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -32,11 +35,17 @@ __all__ = [
     "TorchDispatchMode",
     "address_of",
     "autograd_links",
+    "become",
+    "current_backward_id",
     "current_backward_node",
     "element_bytes",
+    "has_onednn_convolution",
     "hollow_tensor",
+    "intercepting_functions",
     "is_node_type",
     "lazy_clone",
+    "leaves_of",
+    "map_instances",
     "map_tensors",
     "no_dispatch_modes",
     "nodes_made",
@@ -46,13 +55,13 @@ __all__ = [
     "quiet_allocator",
     "real_storages",
     "saved_objects",
+    "saved_tensor_hooks",
     "saved_tensors",
     "sequence_number",
     "start_profiler",
     "stop_profiler",
     "storages_of",
     "tensors_in",
-    "version_of",
     "written_tensors",
 ]
 
@@ -103,16 +112,6 @@ def address_of(storage: torch.UntypedStorage) -> int:
     """Where its data lies. `data_ptr()` would make a lazy clone take its own copy."""
     probe = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return torch._C._data_address(probe)  # type: ignore[attr-defined, unused-ignore]
-
-
-def hollow_tensor(kind: Any, like: Tensor, device: torch.device) -> Any:
-    """An instance of a tensor subclass with the shape and type of `like`, and no memory."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device)
-
-
-def version_of(tensor: Tensor) -> int:
-    """A count that rises whenever the tensor is modified in place. Inference tensors have none."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:
@@ -285,3 +284,87 @@ def stop_profiler(profiler: torch.autograd.profiler.profile) -> list[ProfilerEve
             events.append(ProfilerEvent(event.start_time_ns, scopes))
             pending += [(child, scopes) for child in reversed(event.children)]
     return sorted(events, key=lambda event: event.time)
+
+
+# What `slabwise` needs to follow a model's own code.
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    """Everything in a nest of lists, tuples and dicts."""
+    return tree_leaves(nested)
+
+
+def map_instances(kind: type, function: Any, nested: Any) -> Any:
+    """The same nest, with `function` applied to each instance of `kind`."""
+    return tree_map_only(kind, function, nested)
+
+
+def hollow_tensor(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that is laid out as `like` is, and has no memory."""
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+    )
+
+
+def become(hollow: Tensor, value: Tensor) -> None:
+    """Turn one Python object into an alias of `value`, for everyone who holds it.
+
+    `torch.utils.swap_tensors` does the same, but refuses tensors that have weak references.
+    """
+    alias = torch.ops.aten.alias(value) if value.requires_grad else value.detach()
+    hollow.__class__, alias.__class__ = alias.__class__, hollow.__class__
+    hollow.__dict__, alias.__dict__ = alias.__dict__, hollow.__dict__
+    torch._C._swap_tensor_impl(hollow, alias)
+
+
+def has_onednn_convolution(dtype: torch.dtype) -> bool:
+    """Whether this CPU convolves this type with oneDNN."""
+    if not (torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()):
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype == torch.float32
+
+
+def current_backward_id() -> int:
+    """A number that identifies the running call of `backward`."""
+    return torch._C._current_graph_task_id()
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost active pair of `saved_tensors_hooks`, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+_interceptors: dict[int, Callable[..., Any]] = {}
+_interceptors_lock = threading.Lock()
+
+
+def _intercepted_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, cls).apply
+    if interceptor := _interceptors.get(threading.get_ident()):
+        return interceptor(cls.__name__, apply, args, kwargs)
+    return apply(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def intercepting_functions(interceptor: Callable[..., Any]) -> Iterator[None]:
+    """Send this thread's `autograd.Function` calls to `interceptor(name, apply, args, kwargs)`.
+
+    No torch function mode sees them. The base class is patched, and not `Function.apply` itself,
+    so that an alias made earlier, as in `swish = Swish.apply`, is caught too.
+    """
+    with _interceptors_lock:
+        _interceptors[threading.get_ident()] = interceptor
+        _SingleLevelFunction.apply = classmethod(_intercepted_apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        with _interceptors_lock:
+            del _interceptors[threading.get_ident()]
+            if not _interceptors:
+                del _SingleLevelFunction.apply  # type: ignore[attr-defined]

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from torchdiet import __version__
 from torchdiet.lab.record import PROFILES
 from torchdiet.measure.devices import resolve_device
 from torchdiet.publish import BuildError, UsageError
+from torchdiet.publish.installed import require_book_extra
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,13 +100,7 @@ def _requested_parameters(options: argparse.Namespace) -> dict[str, str]:
 
 
 def _run(options: argparse.Namespace) -> int:
-    needed = ["papermill", "jupytext", "ipykernel"] + ["jupyter_book"] * (
-        options.command == "build"
-    )
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise UsageError(
-            f'this needs {", ".join(missing)}; in the clone, run: pip install ".[book]"'
-        )
+    require_book_extra(options.command)
     from torchdiet.publish.book import Book
     from torchdiet.publish.output import OutputFolder
     from torchdiet.publish.repository import find_repository

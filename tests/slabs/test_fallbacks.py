@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from comparing import any_plan, assert_same
-from torchdiet.slabs.wrapper import slabwise
+from torchdiet import slabwise
 
 
 class Around(nn.Module):

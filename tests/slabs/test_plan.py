@@ -10,9 +10,8 @@ from torch import nn
 from benchmarks.networks import five
 from comparing import least_budget
 from support import MiB
-from torchdiet import UNet3d, estimate, track_memory
+from torchdiet import UNet3d, estimate, slabwise, track_memory
 from torchdiet._torch_private import tensors_in
-from torchdiet.slabs.wrapper import slabwise
 
 
 def measured_peak(model, x):

@@ -3,17 +3,18 @@
 import copy
 import io
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from monai.data import MetaTensor
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from comparing import any_plan, assert_same, everything
 from support import relative_error
-from torchdiet import DiceHead, dice_loss, find_leaks
-from torchdiet.slabs.wrapper import slabwise
+from torchdiet import DiceHead, dice_loss, find_leaks, slabwise
 
 
 def small(dtype=torch.float64):
@@ -145,6 +146,16 @@ def test_nested_wrappers_lazy_layers_and_subclassed_inputs(x):
 
 def test_a_compiled_step_leaves_the_wrapper_alone(x):
     assert_same(small(), x, lambda model: torch.compile(slabwise(model), backend="eager"))
+
+
+def test_a_checkpoint_around_the_wrapper(x):
+    model = small().eval()
+    assert_same(model, x[:1], lambda m: partial(checkpoint, slabwise(m), use_reentrant=False))
+
+
+def test_a_model_on_the_meta_device_can_be_planned():
+    x = torch.empty(1, 1, 64, 8, 8, dtype=torch.float64, device="meta")
+    assert slabwise(small().to("meta")).plan(x).peak_bytes > 7 * x.nbytes
 
 
 def test_steps_leave_nothing_behind():

@@ -1,4 +1,4 @@
-"""The book's figures: bars, lines and memory timelines, all in one style.
+"""The book's figures: bars, lines, trade-offs and memory timelines, all in one style.
 
 Each has a title that states the finding, labels on the data instead of a legend, and a footnote
 for its source. The white card behind it keeps it legible in a dark theme.
@@ -147,6 +147,35 @@ def lines(
         labels.append((limit[0], axes.get_xlim()[1], limit[1] / size, INK))
     axes.set(xlabel=xlabel, ylabel=f"{ylabel} ({unit_name})", ylim=(0, 1.08 * largest / size))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _label_at_right(axes, labels)
+    return figure
+
+
+def tradeoff(
+    points: Mapping[str, tuple[float, float, float]],
+    *,
+    title: str,
+    source: str,
+    label: str,
+    fixes: Collection[str] = (),
+    levels: Mapping[str, float] | None = None,
+) -> Card:
+    """Memory against time, from (bytes, seconds, spread). `levels` have bytes and no time."""
+    figure, (axes,) = card(title, source, 4.2 if len(points) > 2 else 3.2)
+    most = max(nbytes for nbytes, _, _ in points.values())
+    longest = max(seconds + spread / 2 for _, seconds, spread in points.values())
+    (y_name, y_size), (x_name, x_size) = byte_unit(most), time_unit(longest)
+    axes.set(xlim=(0, 1.08 * longest / x_size), ylim=(0, 1.1 * most / y_size))
+    axes.set(xlabel=f"time of a step ({x_name})", ylabel=textwrap.fill(f"{label} ({y_name})", 30))
+    labels = []
+    for name, (nbytes, seconds, spread) in points.items():
+        colour, marker = (BLUE, "D") if name in fixes else (VERMILION, "o")
+        x, y = seconds / x_size, nbytes / y_size
+        axes.errorbar(x, y, xerr=spread / 2 / x_size, color=colour, marker=marker, ms=8, zorder=4)
+        labels.append((f"{name}, {format_bytes(nbytes)}", x, y, PALE))
+    for name, level in (levels or {}).items():
+        axes.axhline(level / y_size, color=VERMILION, ls=":", lw=1.2)
+        labels.append((f"{name}, {format_bytes(level)}", axes.get_xlim()[1], level / y_size, PALE))
     _label_at_right(axes, labels)
     return figure
 

@@ -16,7 +16,7 @@ from torchdiet.measure.estimate import PREDICTED
 from torchdiet.measure.timing import Comparison, Timing
 
 T = TypeVar("T")
-Source = Literal["measured", "predicted", "quoted"]
+Source = Literal["measured", "predicted"]
 
 
 def _display(bundle: dict[str, str], metadata: dict[str, Any] | None = None) -> None:
@@ -69,8 +69,7 @@ class Chapter:
 
     def source(self, kind: Source) -> str:
         """The sentence that says where a figure came from."""
-        measured = measured_on(self.device)
-        return {"measured": measured, "predicted": PREDICTED, "quoted": "Quoted."}[kind]
+        return {"measured": measured_on(self.device), "predicted": PREDICTED}[kind]
 
     def record(self, name: str, value: float, unit: str, source: Source = "measured") -> None:
         """Keep a number for the results file."""
@@ -99,14 +98,15 @@ class Chapter:
         title: str,
         label: str,
         source: Source = "measured",
+        sources: Mapping[str, Source] | None = None,
         **options: Any,
     ) -> None:
-        """Record amounts of memory, and show them as bars."""
+        """Record amounts of memory, and show them as bars. `sources` has those that differ."""
+        kinds = {name: (sources or {}).get(name, source) for name in values}
         for name, value in values.items():
-            self.record(f"{label}: {name}", value, "bytes", source)
-        figure = figures.bars(
-            values, title=title, source=self.source(source), label=label, **options
-        )
+            self.record(f"{label}: {name}", value, "bytes", kinds[name])
+        note = " ".join(dict.fromkeys(map(self.source, kinds.values())))
+        figure = figures.bars(values, title=title, source=note, label=label, **options)
         listed = "; ".join(f"{name}, {format_bytes(value)}" for name, value in values.items())
         self.show(figure, f"Bar chart of {label}: {listed}.")
 
@@ -133,6 +133,31 @@ class Chapter:
         options |= {"title": title, "xlabel": xlabel, "ylabel": ylabel, "unit": unit}
         figure = figures.lines(x, series, source=self.source(source), **options)
         self.show(figure, f"Line chart of {ylabel} against {xlabel}: {listed}.")
+
+    def tradeoff(
+        self,
+        peaks: Mapping[str, int],
+        race: Comparison,
+        *,
+        title: str,
+        label: str = "peak memory",
+        **options: Any,
+    ) -> None:
+        """Record the measured memory and time of some methods, and show one against the other."""
+        points = {
+            name: (peak, race[name].median, race[name].spread) for name, peak in peaks.items()
+        }
+        for name, (peak, seconds, spread) in points.items():
+            self.record(f"{label}: {name}", peak, "bytes")
+            self.record(f"median time: {name}", seconds, "seconds")
+            self.record(f"spread of times: {name}", spread, "seconds")
+        note = f"Median times, with whiskers as long as the interquartile range. {race.source}"
+        figure = figures.tradeoff(points, title=title, source=note, label=label, **options)
+        listed = "; ".join(
+            f"{name}, {format_bytes(peak)} in {format_seconds(seconds)}"
+            for name, (peak, seconds, _) in points.items()
+        )
+        self.show(figure, f"Scatter plot of {label} against time: {listed}.")
 
     def times(self, races: Mapping[str, Comparison], across: str) -> None:
         """Record races between the same functions, and show one column for each."""

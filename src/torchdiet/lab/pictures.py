@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from torchdiet.display.figures import INK, Card, card
+from torchdiet.display.figures import BLUE, INK, Card, card
 from torchdiet.lab.data import Subject
 
 _PLANES = ("sagittal", "coronal", "axial")
@@ -37,6 +37,20 @@ def labels_and_prediction(subject: Subject, predicted: Tensor, title: str) -> Ca
         panels[0].set_ylabel(name, color=INK, size=11)
     for axes, plane in zip(grid[0], _PLANES, strict=True):
         axes.set_title(plane, color=INK, size=9.5)
+    return figure
+
+
+def dice_by_class(subject: Subject, scores: Tensor, title: str, source: str) -> Card:
+    """Each foreground class's Dice against its size, with the label ids of the three worst."""
+    figure, (axes,) = card(title, source, height=3.4)
+    sizes = subject.labels.flatten().bincount(minlength=subject.n_classes)
+    present = [index for index in range(1, subject.n_classes) if sizes[index]]
+    axes.scatter(sizes[present], scores[present], s=22, color=BLUE, alpha=0.7, clip_on=False)
+    for index in sorted(present, key=lambda index: float(scores[index]))[:3]:
+        name = index if subject.origin is None else int(subject.origin.ids[index])
+        point = float(sizes[index]), float(scores[index])
+        axes.annotate(f"id {name}", point, (5, 3), textcoords="offset points", size=8.5, color=INK)
+    axes.set(xscale="log", ylim=(0, 1.02), xlabel="size of the class (voxels)", ylabel="Dice")
     return figure
 
 

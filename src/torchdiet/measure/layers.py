@@ -22,9 +22,9 @@ def running_layer(names: Mapping[int, str]) -> str:
     frame = inspect.currentframe()
     while frame is not None:
         # Reading a frame's locals can prolong their lives, so only the calling frames are read.
-        if frame.f_code is nn.Module.__call__.__code__:
-            if (name := names.get(id(frame.f_locals["self"]))) is not None:
-                return name
+        calling = frame.f_code is nn.Module.__call__.__code__
+        if calling and (name := names.get(id(frame.f_locals["self"]))):
+            return name
         frame = frame.f_back
     return ""
 

@@ -8,7 +8,6 @@ from typing import Any
 from torchdiet import _torch_private as private
 from torchdiet.measure.layers import running_layer
 from torchdiet.measure.timeline import Timeline
-from torchdiet.measure._pending import latest_node_number, node_number
 
 PARTS = ("parameters", "gradients", "optimizer", "inputs", "activations", "loss")
 
@@ -41,9 +40,9 @@ class Shares:
         """Note who is calling. In backward, that is whoever made the node that is running."""
         part, layer = self.part, running_layer(self.names)
         if not layer and (node := private.current_backward_node()) is not None:
-            part, layer = self._origins.get(node_number(node), (part, layer))
+            part, layer = self._origins.get(private.sequence_number(node), (part, layer))
         self._owner = part, layer
-        self._origins.setdefault(latest_node_number(), self._owner)
+        self._origins.setdefault(private.nodes_made() - 1, self._owner)
 
     def allocated(self, key: int, nbytes: int, during_step: bool) -> None:
         """Label a new storage. What exists before the step is a parameter until assigned."""

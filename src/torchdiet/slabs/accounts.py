@@ -42,13 +42,17 @@ class Accounts:
         self._saved_bytes += sum(node.saved_bytes for node in kept)
 
     def base(self, graph: Graph, given: Mapping[Node, Tensor]) -> tuple[int, set[Node]]:
-        """The bytes that stay in use while a graph runs, and the nodes whose gradients are among them.
+        """The bytes in use all through a graph, and the nodes whose gradients they include.
 
         Gradients of parameters count from the start, as they do when they are being accumulated.
         """
         training = self._saved_bytes > 0 or any(node.requires_grad for node in graph.nodes)
         state = [t for t in self._state.values() if not nn.parameter.is_lazy(t)]
-        nbytes = sum(t.nbytes * (2 if training and t.requires_grad else 1) for t in state)
+        # A buffer has a copy too, with which a failed call is undone.
+        twice = (
+            t for t in state if (training and t.requires_grad) or not isinstance(t, nn.Parameter)
+        )
+        nbytes = sum(tensor.nbytes for tensor in (*state, *twice))
         nbytes += sum(tensor.nbytes for tensor in self._inputs.values()) + self._saved_bytes
         nbytes += sum(storage.nbytes() for storage in self._activations)
         paid = {node for node, tensor in given.items() if id(tensor) in self._state}

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdiet._torch_private import FakeTensor
+from torchdiet._torch_private import FakeTensor, current_backward_id
 from torchdiet.measure.layers import attributed_to
 from torchdiet.slabs import norms
-from torchdiet.slabs._pending import current_backward_id
 from torchdiet.slabs.frame import Span, channels_last, window
 from torchdiet.slabs.graph import Graph, Node, Recipe, Whole
 from torchdiet.slabs.rules.base import Piece
@@ -81,7 +80,7 @@ class _Job:
     def slabs(self, backward: bool, values: Values) -> list[Span]:
         slabs = cut(self.graph.length(self.sweep.target), self.thickness[backward])
         if any(isinstance(value, FakeTensor) for value in values.values()):
-            del slabs[3:-1]  # an estimate learns nothing from more of the same
+            del slabs[2:-1]  # an estimate learns nothing from more of the same
         return slabs
 
     def evaluate(
@@ -231,10 +230,10 @@ def execute(
 
     Each new whole tensor goes through `deliver`, and later nodes use what that returns.
     """
-    sweeps = {node: Sweep.of(node, graph, choice) for node in graph.recipes}
+    sweeps: dict[Node, Sweep] = {node: Sweep.of(node, graph, choice) for node in graph.recipes}
     routes = {node: list(filter(None, (s.forward, s.backward))) for node, s in sweeps.items()}
     sinks = {sink for both in routes.values() for route in both for sink in route.sinks}
-    last_use = {}
+    last_use: dict[Node, Node] = {}
     for node in graph.nodes:
         used = [other for r in routes.get(node, []) for other in r.inputs]
         last_use |= dict.fromkeys([node, *node.operands, *used], node)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-T = TypeVar("T")
 AXIS = 2
 
 
@@ -40,7 +39,7 @@ class Frame:
         """The frame for a (B, C, ., ., .) volume."""
         return cls(tuple(sorted(range(3), key=lambda axis: -shape[2 + axis])))
 
-    def triple(self, value: T | Sequence[T]) -> tuple[T, ...]:
+    def triple(self, value: Any) -> tuple[Any, ...]:
         """An argument such as `stride`, given once or for each of the user's axes, in our order."""
         values = list(value) if isinstance(value, Sequence) else [value]
         return tuple(values[axis % len(values)] for axis in self.order)
@@ -63,6 +62,11 @@ class Frame:
         return self.outward(
             torch.empty(shape, dtype=like.dtype, device=device, memory_format=layout)
         )
+
+
+def is_volume(tensor: Tensor) -> bool:
+    """Whether it is (B, C, ., ., .) with more than one voxel."""
+    return tensor.ndim == 5 and tensor.shape[2:].numel() > 1
 
 
 def channels_last(slab: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ class Graph:
     def signature(self) -> tuple[object, ...]:
         """Equal for two graphs that deserve the same plan."""
         place = {node: index for index, node in enumerate(self.nodes)}
-        return (self.frame, self.device) + tuple(
+        nodes = tuple(
             (
                 node.rule.signature() if isinstance(node, Recipe) else type(node),
                 (node.name, node.saved_bytes) if isinstance(node, Whole) else None,
@@ -122,6 +122,7 @@ class Graph:
             )
             for node in self.nodes
         )
+        return self.frame, self.device, nodes
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:

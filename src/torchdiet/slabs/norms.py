@@ -75,7 +75,7 @@ class Norm:
         running_mean: Tensor | None,
         running_var: Tensor | None,
     ) -> Tensor:
-        """(2, B, C). Without `moments` it uses the running statistics; with them, it updates those."""
+        """(2, B, C). It updates the running statistics from `moments`, or else uses them."""
         if moments is None:
             assert running_mean is not None
             assert running_var is not None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchdiet.display.tables import PrintsAsTable, Table
 from torchdiet.display.units import MiB, format_bytes, format_shape
+from torchdiet.slabs.frame import is_volume
 from torchdiet.slabs.graph import Graph, Node, Recipe, Whole
 from torchdiet.slabs.schedule import Scheduler
 from torchdiet.slabs.search import Search
@@ -168,25 +169,19 @@ def _plain_products(node: Recipe) -> float:
 
 
 def _whole_operations(graph: Graph) -> tuple[WholeOperation, ...]:
-    """Those that touch a volume. Arithmetic on a few channels' means is not worth a line."""
+    """Those that are large or touch a volume. Arithmetic on a few means is not worth a line."""
     found = []
     for node in graph.nodes:
         if isinstance(node, Whole) and node.name:
-            tensors = [node, *(operand for operand in node.operands if operand.layer)]
-            if (
-                any(
-                    tensor.like.ndim == 5 and tensor.like.shape[2:].numel() > 1
-                    for tensor in tensors
-                )
-                or node.nbytes > MiB
-            ):
-                nbytes = node.saved_bytes + sum(tensor.nbytes for tensor in tensors)
+            tensors = [node, *(operand for operand in node.operands if type(operand) is not Node)]
+            nbytes = node.saved_bytes + sum(tensor.nbytes for tensor in tensors)
+            if nbytes > MiB or any(is_volume(tensor.like) for tensor in tensors):
                 found.append(WholeOperation(node.name, node.layer, nbytes))
     return tuple(found)
 
 
 def _rows(
-    graph: Graph, choice: Choice, thickness: Mapping[Node, tuple[int, int]]
+    graph: Graph, choice: Choice, thickness: Mapping[Recipe, tuple[int, int]]
 ) -> tuple[Row, ...]:
     rows = []
     for node in graph.recipes:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchdiet import _torch_private as private
+from torchdiet._torch_private import leaves_of
 from torchdiet.measure.ledger import Ledger
-from torchdiet.slabs._pending import leaves_of
 
 _MOST_REMEMBERED = 4096
 _PLAIN = (Tensor, numbers.Number, str, type(None), type(...), torch.Size)
@@ -89,6 +89,11 @@ class _Witness(Ledger):
         return op(*args, **kwargs)
 
 
+def saved_plainly() -> Any:
+    """A context that hides from a `checkpoint`, which could not repeat what is saved in it."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
 def distinct_tensors(nest: Any) -> list[Tensor]:
     """The tensors among some arguments, each once."""
     return list({id(tensor): tensor for tensor in private.tensors_in(nest)}.values())
@@ -140,7 +145,11 @@ def probe(
         with private.no_dispatch_modes(), torch.inference_mode(False), private.FakeTensorMode():
             fakes = [_fake(*pair, grad) for pair, grad in zip(layouts, differentiable, strict=True)]
             args, kwargs = private.map_tensors(lambda t: fakes[place[id(t)]], arguments)
-            with setting.restored(), contextlib.closing(_Witness(device)) as witness:
+            with (
+                setting.restored(),
+                saved_plainly(),
+                contextlib.closing(_Witness(device)) as witness,
+            ):
                 _outcomes[key] = _observe(lambda: function(*args, **kwargs), fakes, witness)
     return _outcomes[key]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdiet._torch_private import map_tensors, tensors_in
+from torchdiet._torch_private import leaves_of, map_tensors, tensors_in
 from torchdiet.slabs import translate
-from torchdiet.slabs.frame import Frame
+from torchdiet.slabs.frame import Frame, is_volume
 from torchdiet.slabs.graph import Node, Whole
 from torchdiet.slabs.lazy import Lazy
 from torchdiet.slabs.probe import Outcome, Setting, distinct_tensors
@@ -50,8 +50,8 @@ class Recorder:
         if not (translate.has_rule(self.function) and len(results) == 1):
             return None
         like, device, requires_grad, same_as, view_of = results[0]
-        volume = like.ndim == 5 and like.is_floating_point() and like.shape[2:].numel() > 1
-        if not (volume and like.numel() and device == self.device and view_of == same_as):
+        volume = is_volume(like) and like.is_floating_point() and like.numel()
+        if not (volume and device == self.device and view_of == same_as):
             return None
         target = None if same_as is None else self.tensors[same_as]
         if target is not None and not (isinstance(target, Lazy) and target.root()[0] is target):
@@ -77,7 +77,7 @@ class Recorder:
             return len(outcome.written) == 1 and all(
                 result.same_as in outcome.written for result in outcome.results
             )
-        is_result = [isinstance(leaf, Tensor) for leaf in translate.leaves_of(outcome.nest)]
+        is_result = [isinstance(leaf, Tensor) for leaf in leaves_of(outcome.nest)]
         return bool(is_result) and all(is_result)
 
     def whole(self) -> Any:

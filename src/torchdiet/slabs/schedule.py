@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchdiet.slabs.costs import Option, options, whole_seconds
 from torchdiet.slabs.graph import Graph, Node, Recipe, Whole
-from torchdiet.slabs.sweep import Choice, Route, Sweep
+from torchdiet.slabs.sweep import Choice, Sweep
 
 
 class Step(NamedTuple):

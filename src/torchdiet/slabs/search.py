@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchdiet.slabs.graph import Node
 from torchdiet.slabs.schedule import Schedule, Scheduler
@@ -29,7 +29,7 @@ class Search:
         choice = Choice(frozenset(stored), frozenset(n for n in stored if n.requires_grad))
         self.fastest = scheduler.first(choice)
 
-    def _neighbours(self, schedule: Schedule, nodes: list[Node]) -> Iterator[Schedule]:
+    def _neighbours(self, schedule: Schedule, nodes: Sequence[Node]) -> Iterator[Schedule]:
         for node in nodes:
             now = node in schedule.choice.values, node in schedule.choice.gradients
             for decision in itertools.product((False, True), {False, node.requires_grad}):

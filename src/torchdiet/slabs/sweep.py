@@ -124,9 +124,8 @@ def backward_route(target: Node, graph: Graph, choice: Choice) -> Route | None:
     computed |= pulled
     read = (read - pulled) | (skipped & needed)
     sinks = {node for node in ends if node.requires_grad}
-    return Route(
-        tuple(in_order(computed | read)), *map(frozenset, (computed, read, pulled, skipped, sinks))
-    )
+    groups = (frozenset(group) for group in (computed, read, pulled, skipped, sinks))
+    return Route(tuple(in_order(computed | read)), *groups)
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchdiet._torch_private import map_tensors, storages_of, tensors_in
+from torchdiet._torch_private import (
+    become,
+    intercepting_functions,
+    map_tensors,
+    saved_tensor_hooks,
+    storages_of,
+    tensors_in,
+)
 from torchdiet.measure.layers import layer_names, running_layer
 from torchdiet.slabs import translate
-from torchdiet.slabs._pending import become, intercepting_functions, saved_tensor_hooks
 from torchdiet.slabs.accounts import Accounts
 from torchdiet.slabs.execute import execute
 from torchdiet.slabs.frame import Frame
 from torchdiet.slabs.graph import Graph, Node
 from torchdiet.slabs.lazy import Lazy
 from torchdiet.slabs.plan import Plan, Planner, WholeOperation
-from torchdiet.slabs.probe import Outcome, distinct_tensors, meta_like, probe
+from torchdiet.slabs.probe import Outcome, distinct_tensors, meta_like, probe, saved_plainly
 from torchdiet.slabs.record import Recorder, name_of
 
 _QUERIES = set(
@@ -34,6 +40,7 @@ _QUERIES = set(
     is_sparse is_nested is_quantized is_mkldnn get_device hash
     """.split()  # noqa: SIM905
 )
+_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
 _DROPOUTS = (F.dropout, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 
@@ -85,9 +92,8 @@ class Trace(TorchFunctionMode):
         name = name_of(function)
         if self._paused or name in _QUERIES:
             return function(*args, **kwargs)
-        if name == "requires_grad" and len(args) == 1 and isinstance(args[0], Lazy):
-            if function is not Tensor.requires_grad_:
-                return args[0].current().requires_grad
+        if function == _REQUIRES_GRAD and isinstance(args[0], Lazy):
+            return args[0].current().requires_grad
         if function in _DROPOUTS and (kwargs.get("p") == 0 or not kwargs.get("training", True)):
             return args[0]
         with self._pause():
@@ -103,36 +109,36 @@ class Trace(TorchFunctionMode):
 
     def _call(self, function: Any, arguments: tuple[Any, Any]) -> Any:
         tensors = distinct_tensors(arguments)
-        if not any(isinstance(t, Lazy) or self._accounts.is_activation(t) for t in tensors):
+        if not self._any_activation(tensors):
             if self._conflicts(function, arguments, tensors):
                 self.compute()
             return function(*arguments[0], **arguments[1])
-
-        outcome = self._probe(function, arguments, tensors)
-        if outcome and not self._touches(tensors, self._written):
-            results = outcome.results
-            if not outcome.written and results and all(r.same_as is not None for r in results):
-                same = (tensors[result.same_as or 0] for result in results)
-                return map_tensors(lambda _: next(same), outcome.nest)
-            layer = running_layer(self._names)
-            recorder = Recorder(function, arguments, outcome, self._node_of, layer, self.device)
-            result = recorder.in_slabs(self._frame)
-            if result is not None or recorder.can_wait():
-                result = recorder.whole() if result is None else result
-                self._effects += filter(None, [recorder.effect])
-                self._draws_random |= outcome.random
-                real = [tensors[i] for i in outcome.written if not isinstance(tensors[i], Lazy)]
-                self._written |= _storage_ids(real)
-                return map_tensors(self._adopt, result)
-            if not (
-                outcome.written or self._draws_random or any(isinstance(t, Lazy) for t in tensors)
-            ):
-                if all(result.view_of is not None for result in results):
-                    return function(*arguments[0], **arguments[1])  # a view of an input, say
-        elif outcome:  # a norm that runs twice must see its own first update
+        if self._touches(tensors, self._written):  # a norm that runs twice sees its first update
             self.compute()
-            return self._call(function, arguments)
-        return self._run_now(name_of(function), function, *arguments)
+        if (outcome := self._probe(function, arguments, tensors)) is None:
+            return self._run_now(name_of(function), function, *arguments)
+
+        results, only_reads = outcome.results, not outcome.written
+        if only_reads and results and all(result.same_as is not None for result in results):
+            same = (tensors[result.same_as or 0] for result in results)  # as `.float()` may return
+            return map_tensors(lambda _: next(same), outcome.nest)
+        all_real = not any(isinstance(tensor, Lazy) for tensor in tensors)
+        if only_reads and all_real and all(result.view_of is not None for result in results):
+            return function(*arguments[0], **arguments[1])  # a view of an input, say
+
+        layer = running_layer(self._names)
+        recorder = Recorder(function, arguments, outcome, self._node_of, layer, self.device)
+        if (result := recorder.in_slabs(self._frame)) is None:
+            if not recorder.can_wait():
+                return self._run_now(name_of(function), function, *arguments)
+            result = recorder.whole()
+        self._effects += filter(None, [recorder.effect])
+        self._draws_random |= outcome.random
+        self._written |= _storage_ids([tensors[index] for index in outcome.written])
+        return map_tensors(self._adopt, result)
+
+    def _any_activation(self, tensors: list[Tensor]) -> bool:
+        return any(isinstance(t, Lazy) or self._accounts.is_activation(t) for t in tensors)
 
     def _probe(self, function: Any, arguments: Any, tensors: list[Tensor]) -> Outcome | None:
         grads = [(t.current() if isinstance(t, Lazy) else t).requires_grad for t in tensors]
@@ -181,12 +187,12 @@ class Trace(TorchFunctionMode):
         self._draws_random = False
 
     def _apply_function(self, name: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A custom autograd Function is a black box with its own backward, so it gets real tensors."""
+        """A custom autograd Function is a black box, so it gets real tensors."""
         if self._paused:
             return apply(*args, **kwargs)
         with self._pause():
             tensors = tensors_in((args, kwargs))
-            if any(isinstance(t, Lazy) or self._accounts.is_activation(t) for t in tensors):
+            if self._any_activation(tensors):
                 return self._run_now(name, apply, args, kwargs)
             if self._draws_random or self._touches(tensors, self._read):
                 self.compute()
@@ -202,17 +208,13 @@ class Trace(TorchFunctionMode):
             self.plan = self.plan.followed_by(extra)
         return result
 
-    @contextlib.contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
-        """Hide from a `checkpoint` inside the model, which could not repeat what we save."""
-        if saved_tensor_hooks() == self._context[0]:
-            yield
-        else:
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-                yield
+    def _as_at_the_start(self) -> Any:
+        """Undo a `checkpoint` inside the model, but not one around it."""
+        inside = saved_tensor_hooks() != self._context[0]
+        return saved_plainly() if inside else contextlib.nullcontext()
 
     def compute(self, *, last: bool = False, plan_only: bool = False) -> None:
-        """Plan and compute the nodes so far, and give each lazy tensor that is still held its values."""
+        """Plan and compute the nodes so far. Each lazy tensor still held becomes a real one."""
         holders: dict[Node, list[Lazy]] = {}
         for lazy in self._alive():
             holders.setdefault(lazy.current(), []).append(lazy)

@@ -14,15 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchdiet.slabs._pending import leaves_of, map_instances
+from torchdiet._torch_private import leaves_of, map_instances
 from torchdiet.slabs.frame import Frame
 from torchdiet.slabs.graph import Moments, Node, Recipe, Whole, copy_of
 from torchdiet.slabs.norms import Norm
 from torchdiet.slabs.rules.base import Rule
-from torchdiet.slabs.rules.pointwise import Affine, Pointwise
-from torchdiet.slabs.rules.resampling import ConstantPad, Gather, Trilinear, taps_of
 from torchdiet.slabs.rules.convolution import Convolution, TransposedConvolution
+from torchdiet.slabs.rules.pointwise import Affine, Pointwise
 from torchdiet.slabs.rules.pooling import Pool
+from torchdiet.slabs.rules.resampling import ConstantPad, Gather, Trilinear, taps_of
 from torchdiet.slabs.rules.stencil import Stencil
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdiet.slabs._pending import has_onednn_convolution
+from torchdiet._torch_private import has_onednn_convolution
 from torchdiet.slabs.frame import AXIS, Frame, Span, channels_last, window
 from torchdiet.slabs.rules.base import Piece, Rule, Sizes
 from torchdiet.slabs.rules.stencil import Stencil

@@ -35,8 +35,11 @@ class Pool(Rule):
             return F.avg_pool3d(x, self.stencil.kernel, self.stencil.stride).to(piece.dtype)
         # Among equal values the first gets the gradient, so pool in the user's order of axes.
         stencil = self.stencil._replace(padding=(0, *self.stencil.padding[1:]))
-        options = ([field[self.frame.order.index(axis)] for axis in range(3)] for field in stencil)
-        y = torch.max_pool3d(channels_last(self.frame.outward(x)), *options, self.ceil_mode)
+        kernel, stride, padding, dilation = (
+            [field[self.frame.order.index(axis)] for axis in range(3)] for field in stencil
+        )
+        x = channels_last(self.frame.outward(x))
+        y = torch.max_pool3d(x, kernel, stride, padding, dilation, self.ceil_mode)
         return channels_last(self.frame.inward(y))
 
     def saved_bytes(self, sizes: Sizes) -> int:

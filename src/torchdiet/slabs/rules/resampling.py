@@ -81,7 +81,8 @@ class Trilinear(Rule):
         )
 
     def compute(self, piece: Piece) -> Tensor:
-        low, high, share = (column[piece.want.start : piece.want.stop] for column in self.taps)
+        rows = slice(*piece.want)
+        low, high, share = self.taps.low[rows], self.taps.high[rows], self.taps.share[rows]
         x = piece.slab.to(torch.promote_types(piece.dtype, torch.float32))
         below, above = (_select(x, AXIS, side, piece.have.start) for side in (low, high))
         x = torch.lerp(below, above, _on_device(share, x, x.dtype).view(-1, 1, 1))

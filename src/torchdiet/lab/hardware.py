@@ -1,0 +1,14 @@
+"""What the reader's device is good at."""
+
+import torch
+
+from torchdiet._torch_private import has_onednn_convolution
+
+
+def fast_half_type(device: torch.device) -> torch.dtype | None:
+    """The half-precision type that the device convolves natively, if any."""
+    if device.type == "cuda":  # bfloat16 came with Ampere, after the T4
+        return (
+            torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        )
+    return torch.bfloat16 if has_onednn_convolution(torch.bfloat16) else None
