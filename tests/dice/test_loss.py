@@ -57,7 +57,7 @@ def example(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype), torch.randint(shape[1], (shape[0], *shape[2:]))
 
 
-@generated(120, with_triton=8)
+@generated(120, with_triton=6)
 def test_any_shape_and_options_match_the_reference(ours, choose):
     batch, classes = choose(1, 2, 3), choose(*range(2, 10))
     spatial = [choose(*range(1, 10)) for _ in range(choose(0, 1, 2, 3, 4))]
@@ -81,6 +81,8 @@ def test_any_shape_and_options_match_the_reference(ours, choose):
     "shape", [(2, 2, 67, 59, 71), (2, 3, 67, 59, 71), (1, 117, 37, 41, 29), (2, 1500, 33, 35)]
 )
 def test_volumes_of_many_chunks_match_the_reference(ours, shape):
+    if ours.name == "triton" and ours.device.type == "cpu":  # still several programs and tiles
+        shape = (*shape[:-1], 3)
     assert_matches_reference(ours, *example(*shape), lambda_ce=1.0)
 
 

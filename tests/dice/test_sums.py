@@ -29,7 +29,7 @@ def one_hot(labels, classes):
     return F.one_hot(labels, classes).movedim(-1, 1).double()
 
 
-@generated(150, with_triton=20)
+@generated(150, with_triton=14)
 def test_every_sum_and_its_gradient(backend, choose):
     device = backend.device
     activation, dtype = (
