@@ -43,13 +43,13 @@ gpu-check:  ## Test and time the library on this machine's CUDA device, and reco
 setup: $(VENV)/.installed
 
 # torch goes first, so that TORCH decides which build is installed. We compare with nnU-Net's
-# losses, which need none of its many dependencies. Triton is added only if torch brought none. It
-# has wheels for Linux alone, so only a pinned environment insists on it.
+# losses and network, which need none of its many dependencies. Triton is added only if torch brought
+# none. It has wheels for Linux alone, so only a pinned environment insists on it.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "$(TORCH)"
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL) --no-deps nnunetv2
+	$(INSTALL) --no-deps nnunetv2 dynamic-network-architectures
 	$(BIN)/python -c "import triton" 2>/dev/null \
 		|| $(INSTALL) --no-deps --only-binary :all: "$(TRITON)" \
 		|| { echo "Triton was not installed, so its tests cannot run."; \

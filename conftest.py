@@ -1,6 +1,9 @@
 """Settings that the tests, the doctests and the notebooks share."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -15,6 +18,10 @@ collect_ignore_glob = ["notebooks/*.py"]  # or the search for doctests would run
 os.environ.setdefault("TORCHDIET_PROFILE", "smoke")
 # A GPU's allocator rounds to blocks that dwarf smoke sizes, so there only `full` is held strictly.
 os.environ.setdefault("TORCHDIET_STRICT", "0" if torch.cuda.is_available() else "1")
+
+# What a chapter writes must not land in the checkout.
+os.environ["TORCHDIET_FILES"] = tempfile.mkdtemp(prefix="torchdiet-")
+atexit.register(shutil.rmtree, os.environ["TORCHDIET_FILES"], ignore_errors=True)
 
 # With no card, Triton's kernels run in its interpreter. It reads this when it is imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")

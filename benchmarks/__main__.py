@@ -5,7 +5,7 @@ import importlib.metadata
 
 import torch
 
-from benchmarks import chunks, coefficient, dice, editing, estimating, head, report
+from benchmarks import chunks, coefficient, dice, editing, estimating, head, leaks, report, slabs
 from torchdiet.lab.record import stamp
 
 PEERS = ["monai", "nnunetv2"]
@@ -20,6 +20,10 @@ SUITES = {
     "coefficient": (coefficient.speed, []),
     "edit": (editing.speed, []),
     "estimate": (estimating.accuracy, []),
+    "slabs-speed": (slabs.speed, []),
+    "slabs-networks": (slabs.networks, ["monai", "dynamic-network-architectures"]),
+    "slabs-full-size": (slabs.full_size, []),
+    "leaks": (leaks.overhead, []),
 }
 
 

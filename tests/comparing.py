@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from support import relative_error
 from torchdiet import slabwise
@@ -70,3 +71,11 @@ def assert_same(model, x, wrap=slabwise, within=1e-10):
     for kind, values in expected.items():
         assert relative_error(actual[kind], values) <= within, kind
     return wrapped
+
+
+def small(dtype=torch.float64):
+    return nn.Sequential(
+        *(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.PReLU(), nn.MaxPool3d(2)),
+        nn.Upsample(scale_factor=2, mode="trilinear"),
+        *(nn.Conv3d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Tanh(), nn.Conv3d(4, 3, 1)),
+    ).to(dtype)

@@ -51,7 +51,7 @@ def test_the_first_cell_installs_a_missing_library(monkeypatch, address, folder,
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "book/index.md", "book/losses.md", "book/switching.md"]
+    "page", ["README.md", "book/index.md", "book/losses.md", "book/switching.md", "book/slabs.md"]
 )
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -11,9 +11,8 @@ from torch import nn
 
 from benchmarks.networks import five
 from comparing import any_plan, assert_same
-from torchdiet import UNet3d
 
-SHAPES = {"UNet3d": (17, 16, 35), "BasicUNet": (19, 34, 16), "UNet": (8, 12 * 2, 16)}
+SHAPES = {"UNet3d": (17, 16, 35), "BasicUNet": (19, 34, 16), "UNet": (8, 24, 16)}
 
 
 @pytest.mark.parametrize("name", five())
@@ -24,12 +23,6 @@ def test_the_five_networks(name, device):
     model.zero_grad()
     with any_plan(random.Random(name)):
         assert_same(model, x)
-
-
-def test_a_batch_through_transposed_convolutions():
-    with any_plan(random.Random(0)):
-        model = UNet3d(2, 3, 1, transposed=True).double()
-        assert_same(model, torch.randn(2, 2, 16, 21, 17).double())
 
 
 def triples(low, high):

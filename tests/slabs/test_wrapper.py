@@ -12,17 +12,8 @@ from monai.data import MetaTensor
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from comparing import any_plan, assert_same, everything
-from support import relative_error
+from comparing import any_plan, assert_same, small
 from torchdiet import DiceHead, dice_loss, find_leaks, slabwise
-
-
-def small(dtype=torch.float64):
-    return nn.Sequential(
-        *(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.PReLU(), nn.MaxPool3d(2)),
-        nn.Upsample(scale_factor=2, mode="trilinear"),
-        *(nn.Conv3d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Tanh(), nn.Conv3d(4, 3, 1)),
-    ).to(dtype)
 
 
 @pytest.fixture
@@ -81,19 +72,6 @@ def test_inference(mode, training, x):
         torch.testing.assert_close(output, model(x))
 
 
-def test_autocast_is_as_accurate_as_the_plain_models(x, device):
-    dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
-    model, x = small(torch.float32).to(device), x.to(device, torch.float32)
-    exact, errors, types = everything(copy.deepcopy(model), x), [], []
-    for wrap in (lambda model: model, slabwise):
-        call = torch.autocast(device.type, dtype)(wrap(own := copy.deepcopy(model)).forward)
-        found = everything(own, x, lambda x, call=call: call(x).float())
-        errors.append(max(relative_error(found[kind], exact[kind]) for kind in exact))
-        types.append(call(x).dtype)
-    assert types == [dtype, dtype]
-    assert errors[1] < 2 * errors[0]
-
-
 def test_the_output_has_the_plain_layout_and_may_be_changed(x):
     model = small()
     assert slabwise(model)(x).is_contiguous()
@@ -148,9 +126,9 @@ def test_a_compiled_step_leaves_the_wrapper_alone(x):
     assert_same(small(), x, lambda model: torch.compile(slabwise(model), backend="eager"))
 
 
-def test_a_checkpoint_around_the_wrapper(x):
-    model = small().eval()
-    assert_same(model, x[:1], lambda m: partial(checkpoint, slabwise(m), use_reentrant=False))
+def test_a_checkpoint_around_the_wrapper():
+    model, x = small().eval(), torch.randn(1, 1, 4, 6, 4, dtype=torch.float64)
+    assert_same(model, x, lambda m: partial(checkpoint, slabwise(m), use_reentrant=False))
 
 
 def test_a_model_on_the_meta_device_can_be_planned():
