@@ -5,7 +5,18 @@ import importlib.metadata
 
 import torch
 
-from benchmarks import chunks, coefficient, dice, editing, estimating, head, leaks, report, slabs
+from benchmarks import (
+    chunks,
+    coefficient,
+    dice,
+    editing,
+    estimating,
+    head,
+    leaks,
+    picture,
+    report,
+    slabs,
+)
 from torchdiet.lab.record import stamp
 
 PEERS = ["monai", "nnunetv2"]
@@ -40,6 +51,8 @@ def main() -> None:
         suite = stamp(torch.device("cpu"))
         suite["versions"] |= {peer: importlib.metadata.version(peer) for peer in peers}
         report.save(name, suite | {"rows": measure()})
+        if name == "slabs-speed":
+            picture.draw(report.load()["suites"][name])
     print("The tables are in book/benchmarks.md.")
 
 

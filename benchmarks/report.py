@@ -42,11 +42,9 @@ def table(suite: dict[str, Any]) -> Table:
     header = list(suite["rows"][0])
     rows = [[_spell(row[column]) for column in header] for row in suite["rows"]]
     versions = ", ".join(f"{package} {version}" for package, version in suite["versions"].items())
-    cores = (
-        f", {suite['threads']} core{'s' * (suite['threads'] > 1)}"
-        if suite["device"] == "cpu"
-        else ""
-    )
+    cores = ""
+    if suite["device"] == "cpu":
+        cores = ", 1 core" if suite["threads"] == 1 else f", {suite['threads']} cores"
     note = f"Measured on {suite['device_name']}{cores}, {suite['date'][:10]}: {versions}."
     return Table(header, rows, note=note)
 

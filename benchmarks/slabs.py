@@ -63,12 +63,12 @@ def _ladder(shape: Shape, with_peers: bool) -> list[Row]:
     peak = _peak(_step(plain, x, labels), plain, x, labels)
     models = {"Plain, channels-last": fast}
     if with_peers:
-        models["Checkpointed blocks, channels-last"] = _checkpointed(fast)
-        models["torch.compile, activation budget 0.25"] = _compiled(
+        models["Checkpointed blocks"] = _checkpointed(fast)
+        models["Compiled, activation budget 0.25"] = _compiled(
             copy.deepcopy(fast), 0.25, lambda model: _step(model, x, labels)
         )
     models["slabwise"] = slabwise(plain)
-    models["slabwise, a quarter of the plain peak"] = slabwise(plain, budget=peak // 4)
+    models["slabwise, budget of a quarter"] = slabwise(plain, budget=peak // 4)
     steps = {name: _step(model, x, labels) for name, model in models.items()}
     peaks = {name: _peak(step, plain, x, labels) for name, step in steps.items()}  # and a warm-up
     times = compare_times(steps, repeats=3, warmup=0, device="cpu")
