@@ -74,6 +74,36 @@ def change_an_operand_later(_, x):
     return x * y
 
 
+def change_operands_through_data(self, x):
+    y = (x - self.seen.view(4, 1, 1, 1)).tanh() * self.linear.bias.view(4, 1, 1, 1)
+    self.seen.data.lerp_(x.detach().mean((0, 2, 3, 4)), 0.5)
+    weight = self.position.data
+    self.position.data = weight.sign()
+    y = (y + self.position).tanh()
+    self.position.data = weight
+    return y
+
+
+def change_an_activation_later(_, x):
+    x.sum().item()
+    return (x + 1).tanh() + x.relu_()
+
+
+def seed_inside(_, x):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        return F.dropout(x)
+
+
+def share_a_mask(_, x):
+    state = torch.get_rng_state()
+    y = F.dropout(x)
+    torch.set_rng_state(state)
+    y = y + F.dropout(x.tanh())
+    torch.manual_seed(2)
+    return y
+
+
 def hook_a_tensor(_, x):
     if x.requires_grad:
         x.register_hook(lambda gradient: 2 * gradient)
@@ -100,6 +130,14 @@ MIDDLES = {
     "channel padding": lambda _, x: F.pad(x[:, 1:], (0, 0, 0, 0, 0, 0, 1, 0)),
     "arithmetic": lambda self, x: (1 - x) * self.position / (2 + x**2) + 3 / x.exp() * (x > 0),
     "a branch on values": lambda _, x: x.sin() if x.mean().item() > 0 else x.cos(),
+    "complex numbers": lambda _, x: torch.fft.fftn(x).abs(),
+    "sizes as tensors": lambda _, x: F.pad(x, [torch.tensor([3]) // 2, 0]),
+    "an even kernel": lambda self, x: F.conv3d(
+        x, self.linear.weight.view(4, 4, 1, 1, 1).expand(4, 4, 2, 3, 4), padding="same"
+    ),
+    "a parameter in a checkpoint": lambda self, x: checkpoint(
+        lambda y: y * self.position.sigmoid(), x, use_reentrant=False
+    ),
     "a mask": lambda _, x: x * x[x > 0].mean(),
     "NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().round(1)),
     "a custom Function": lambda _, x: reversal(x.tanh()) + x,
@@ -117,6 +155,7 @@ MIDDLES = {
     for function in [
         *(write_through_a_view, hide_from_autograd, keep_statistics, read_running_statistics),
         *(change_an_operand_later, hook_a_tensor, squeeze_in_place),
+        *(change_operands_through_data, change_an_activation_later, seed_inside, share_a_mask),
     ]
 }
 
@@ -147,6 +186,28 @@ def test_the_plan_names_a_line_that_needs_values(x):
     assert "item" in [operation.name for operation in model.plan(x).whole]
     with pytest.raises(ValueError, match="Around needs the values"):
         model.plan(x.to("meta"))
+
+
+def test_the_model_gets_the_callers_own_containers(x):
+    class Filling(nn.Conv3d):
+        def forward(self, batch):
+            batch["logits"] = super().forward(batch["image"])
+
+    model, batch = Filling(1, 2, 1).double(), {"image": x}
+    slabwise(model)(batch)
+    torch.testing.assert_close(batch["logits"], nn.Conv3d.forward(model, x))
+
+
+def test_a_plan_leaves_no_empty_tensor_in_the_model(x):
+    def rebind(self, x):
+        self.seen = self.seen + x.detach().mean((0, 2, 3, 4))
+        self.cache = x.detach()
+        return x
+
+    model = Around(rebind)
+    slabwise(model).plan(x)
+    assert model.seen.tolist() == [0] * 4
+    assert not hasattr(model, "cache")
 
 
 def test_an_input_that_the_model_changes_in_place(x):

@@ -47,6 +47,7 @@ def test_half_the_plain_peak_is_met(name):
         (1, torch.float64, None, True),
         (1, torch.bfloat16, None, True),
         (2, torch.float32, nn.Dropout(), True),
+        (1, torch.float32, nn.Conv3d(8, 8, 3, padding=2, dilation=2), True),
     ],
 )
 def test_the_least_budget_is_met_and_is_the_least(batch, dtype, middle, training):

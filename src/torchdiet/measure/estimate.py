@@ -199,7 +199,7 @@ def _naming_lines_that_need_values() -> Iterator[None]:
         # `.numpy()` fails before it reaches an operator, with an error of its own.
         if not isinstance(error, NEEDS_VALUES) and ".numpy()" not in str(error):
             raise
-        libraries = (Path(torch.__file__).parent, Path(__file__).parent)
+        libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
         frame = (theirs or frames)[-1]

@@ -12,7 +12,7 @@ _attributed: ContextVar[str | None] = ContextVar("attributed", default=None)
 
 def layer_names(model: nn.Module) -> dict[int, str]:
     """The name of each submodule, by its id. The model itself goes by its class."""
-    return {id(module): name or type(module).__name__ for name, module in model.named_modules()}
+    return {id(module): name or module._get_name() for name, module in model.named_modules()}
 
 
 def running_layer(names: Mapping[int, str]) -> str:

@@ -237,6 +237,9 @@ def execute(
     for node in graph.nodes:
         used = [other for r in routes.get(node, []) for other in r.inputs]
         last_use |= dict.fromkeys([node, *node.operands, *used], node)
+    done_after: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    for node, last in last_use.items():
+        done_after[last].append(node)
     totals = {node: _Total(node.like, graph) for node in sinks}
     tokens: dict[Node, Tensor] = {}
 
@@ -264,5 +267,5 @@ def execute(
                     run(sweeps[node])
             if node in sinks:
                 tokens[node] = _Collect.apply(values[node], totals[node])
-            for done in [other for other in values if last_use.get(other) is node]:
-                del values[done]
+            for done in done_after[node]:
+                values.pop(done, None)

@@ -35,8 +35,8 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise RuntimeError(
             f"{op} got an activation that slabwise has not computed yet, by a way that it cannot "
-            "follow: TorchScript, a C++ extension or another thread. Wrap only the part of the "
-            "model that is ordinary Python"
+            "follow, such as TorchScript, vmap, a C++ extension or another thread. Wrap only the "
+            "part of the model that is ordinary Python"
         )
 
     def current(self) -> Node:

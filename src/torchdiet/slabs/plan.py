@@ -92,7 +92,7 @@ class Plan(PrintsAsTable):
         rows += [(op.layer, "", format_bytes(op.nbytes), f"{op.name}: whole") for op in self.whole]
         budget = self.budget_bytes
         title = (
-            f"Peak of at most {format_bytes(self.peak_bytes)}"
+            f"A peak of up to {format_bytes(self.peak_bytes)}"
             + (f", within the budget of {format_bytes(budget)}" if budget else "")
             + f", for {self.work:.2f}× the plain model's arithmetic."
         )

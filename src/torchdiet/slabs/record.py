@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchdiet._torch_private import leaves_of, map_tensors, tensors_in
 from torchdiet.slabs import translate
+from torchdiet.slabs.draws import Draws
 from torchdiet.slabs.frame import Frame, is_volume
 from torchdiet.slabs.graph import Node, Whole
 from torchdiet.slabs.lazy import Lazy
@@ -36,12 +37,14 @@ class Recorder:
         node_of: Callable[[Tensor], Node],
         layer: str,
         device: torch.device,
+        draws: Draws,
     ) -> None:
         self.function, self.outcome, self.layer, self.device = function, outcome, layer, device
         self.tensors = distinct_tensors(arguments)
         self.nodes = [node_of(tensor) for tensor in self.tensors]
         nodes = {id(tensor): node for tensor, node in zip(self.tensors, self.nodes, strict=True)}
         self.arguments = map_tensors(lambda tensor: nodes[id(tensor)], arguments)
+        self.draws = draws
         self.effect: Node | None = None
 
     def in_slabs(self, frame: Frame) -> Tensor | None:
@@ -52,6 +55,8 @@ class Recorder:
         like, device, requires_grad, same_as, view_of = results[0]
         volume = is_volume(like) and like.is_floating_point() and like.numel()
         if not (volume and device == self.device and view_of == same_as):
+            return None
+        if any(node.like.is_complex() for node in self.nodes):
             return None
         target = None if same_as is None else self.tensors[same_as]
         if target is not None and not (isinstance(target, Lazy) and target.root()[0] is target):
@@ -127,7 +132,7 @@ class Recorder:
             requires_grad or any(result.requires_grad for result in outcome.results),
             self.layer,
             tuple(operands),
-            function=function,
+            function=self.draws.put_off(function) if outcome.random else function,
             name=name_of(self.function),
             saved_bytes=outcome.saved_bytes,
             scratch_bytes=outcome.scratch_bytes,

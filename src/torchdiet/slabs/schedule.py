@@ -26,20 +26,20 @@ class Schedule:
         levels: For each step, the bytes in use apart from its own workspace.
     """
 
-    def __init__(self, planner: "Scheduler", choice: Choice, sweeps: dict[Node, Sweep]) -> None:
+    def __init__(self, scheduler: "Scheduler", choice: Choice, sweeps: dict[Node, Sweep]) -> None:
         self.choice, self.sweeps = choice, sweeps
         self.steps: list[Step] = []
-        graph, lives = planner.graph, _Lives()
+        graph, lives = scheduler.graph, _Lives()
 
         # Forward. A tensor lives from the step that makes it to the last one that reads it.
-        for node in planner.nodes:
+        for node in scheduler.nodes:
             now = len(self.steps)
             if isinstance(node, Whole):
                 self.steps.append(Step(node, False, [Option(0, node.scratch_bytes)]))
                 lives.make(node, node.nbytes + node.saved_bytes * node.requires_grad, now)
                 lives.use(node.operands, now)
             elif route := sweeps[node].forward:
-                self.steps.append(Step(node, False, planner.options(route)))
+                self.steps.append(Step(node, False, scheduler.options(route)))
                 lives.use(route.inputs, now)
                 if node in choice.values:
                     lives.make(node, node.nbytes, now)
@@ -49,32 +49,32 @@ class Schedule:
         for result in graph.results:
             if result.requires_grad and isinstance(result, Recipe | Whole):
                 lives.make(("from outside", result), result.nbytes, turn)
-        for node in reversed(planner.nodes):
+        for node in reversed(scheduler.nodes):
             now, parts = len(self.steps), [("from outside", node), ("total", node)]
             if isinstance(node, Whole) and node.requires_grad:
                 nbytes = (
-                    node.scratch_bytes + node.saved_bytes + sum(o.nbytes for o in node.operands)
+                    node.scratch_bytes + node.saved_bytes + 3 * sum(o.nbytes for o in node.operands)
                 )
                 self.steps.append(Step(node, True, [Option(0, nbytes)]))
                 lives.use([node, *node.operands], now)
                 targets = [("from outside", o) for o in node.operands if o.requires_grad]
             elif isinstance(node, Recipe) and (route := sweeps[node].backward):
-                self.steps.append(Step(node, True, planner.options(route)))
+                self.steps.append(Step(node, True, scheduler.options(route)))
                 lives.use(route.inputs, now)
                 targets = [("total", sink) for sink in route.sinks]
-                targets += [("from outside", o) for o in route.operands if o in planner.unpaid]
+                targets += [("from outside", o) for o in route.operands if o in scheduler.unpaid]
             else:
                 continue
             if all(part in lives for part in parts):
                 lives.make(("sum", node), node.nbytes, now)
             lives.use(parts, now)
             for key in targets:
-                if key not in lives and (key[0] == "total" or key[1] in planner.unpaid):
+                if key not in lives and (key[0] == "total" or key[1] in scheduler.unpaid):
                     lives.make(key, key[1].nbytes, now)
         end = len(self.steps)
         lives.use(graph.results, end)
-        lives.use([(kind, n) for kind in ("from outside", "total") for n in planner.given], end)
-        self.levels = lives.levels(planner.base_bytes, end)
+        lives.use([(kind, n) for kind in ("from outside", "total") for n in scheduler.given], end)
+        self.levels = lives.levels(scheduler.base_bytes, end)
         self._filling = whole_seconds(lives.made, graph)
 
     @functools.cached_property

@@ -6,7 +6,7 @@ or touches something that the nodes so far depend on, and then those nodes are c
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchdiet._torch_private import (
+    NEEDS_VALUES,
+    FakeTensor,
     become,
     intercepting_functions,
     map_tensors,
@@ -25,6 +27,7 @@ from torchdiet._torch_private import (
 from torchdiet.measure.layers import layer_names, running_layer
 from torchdiet.slabs import translate
 from torchdiet.slabs.accounts import Accounts
+from torchdiet.slabs.draws import Draws
 from torchdiet.slabs.execute import execute
 from torchdiet.slabs.frame import Frame
 from torchdiet.slabs.graph import Graph, Node
@@ -41,6 +44,8 @@ _QUERIES = set(
     """.split()  # noqa: SIM905
 )
 _REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
+_TAKE_SIZES = (F.pad, F.interpolate)
+_CANNOT_TELL = (NotImplementedError, *NEEDS_VALUES)
 _DROPOUTS = (F.dropout, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 
@@ -54,7 +59,7 @@ class Trace(TorchFunctionMode):
         self.device = next(model.parameters(), volume).device if volume.is_meta else volume.device
         self._accounts = Accounts(model, inputs, self.device)
         self._context = saved_tensor_hooks(), torch.is_inference_mode_enabled()
-        self._paused = False
+        self._paused = self._has_placeholders = False
         self.plan = Plan(0, planner.budget, (), (), (0, 0))
 
         # All of these describe the nodes that have not been computed yet.
@@ -63,26 +68,28 @@ class Trace(TorchFunctionMode):
         self._effects: list[Node] = []
         self._read: set[int] = set()  # storages, by id
         self._written: set[int] = set()
-        self._draws_random = False
+        self._draws = Draws(self.device)
 
     def placeholder(self, meta: Tensor) -> Tensor:
         """An input on the model's device that has no values, which is enough for a plan."""
+        self._has_placeholders = True
         return self._adopt(Lazy.of(Node(meta_like(meta), meta.requires_grad), self.device))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Trace a block. Lazy tensors that it leaves uncomputed become meta tensors."""
-        try:
-            with intercepting_functions(self._apply_function), self:
-                yield
-        except BaseException:
-            self.abandon()
-            raise
+        """Trace a block."""
+        with intercepting_functions(self._apply_function), self:
+            yield
+
+    def finish(self, plan_only: bool) -> None:
+        """Plan what is left, and compute it."""
+        self._compute(last=True, plan_only=plan_only)
 
     def abandon(self) -> None:
-        """Compute nothing more."""
-        for lazy in self._alive():
-            become(lazy, meta_like(lazy))
+        """Compute nothing more. Lazy tensors that are still held become meta tensors."""
+        with self._draws.due():
+            for lazy in self._alive():
+                become(lazy, meta_like(lazy))
         self._forget()
 
     def __torch_function__(
@@ -108,15 +115,24 @@ class Trace(TorchFunctionMode):
             self._paused = False
 
     def _call(self, function: Any, arguments: tuple[Any, Any]) -> Any:
-        tensors = distinct_tensors(arguments)
-        if not self._any_activation(tensors):
-            if self._conflicts(function, arguments, tensors):
-                self.compute()
-            return function(*arguments[0], **arguments[1])
-        if self._touches(tensors, self._written):  # a norm that runs twice sees its first update
-            self.compute()
-        if (outcome := self._probe(function, arguments, tensors)) is None:
-            return self._run_now(name_of(function), function, *arguments)
+        if function in _TAKE_SIZES:
+            arguments = map_tensors(_as_number, arguments)
+        tensors, name = distinct_tensors(arguments), name_of(function)
+        if self._touches(tensors, self._written):
+            self._split(f"{name}, of running statistics just updated")
+        active = self._any_activation(tensors)
+        if not (active or self._draws or self._touches(tensors, self._read)):
+            return self._run(function, *arguments)
+
+        outcome = self._probe(function, arguments, tensors)
+        known = outcome is not None and getattr(function, "__name__", "") != "__set__"
+        changed = [tensors[index] for index in outcome.written] if outcome and known else tensors
+        if not active:
+            if self._touches(changed, self._read) or (outcome and outcome.random and self._draws):
+                self._split(name, changed)
+            return self._run(function, *arguments)
+        if outcome is None or not known:
+            return self._run_now(name, function, arguments, changed if outcome else [])
 
         results, only_reads = outcome.results, not outcome.written
         if only_reads and results and all(result.same_as is not None for result in results):
@@ -124,17 +140,18 @@ class Trace(TorchFunctionMode):
             return map_tensors(lambda _: next(same), outcome.nest)
         all_real = not any(isinstance(tensor, Lazy) for tensor in tensors)
         if only_reads and all_real and all(result.view_of is not None for result in results):
-            return function(*arguments[0], **arguments[1])  # a view of an input, say
+            return self._run(function, *arguments)  # a view of an input, say
 
         layer = running_layer(self._names)
-        recorder = Recorder(function, arguments, outcome, self._node_of, layer, self.device)
+        recorder = Recorder(
+            function, arguments, outcome, self._node_of, layer, self.device, self._draws
+        )
         if (result := recorder.in_slabs(self._frame)) is None:
             if not recorder.can_wait():
-                return self._run_now(name_of(function), function, *arguments)
+                return self._run_now(name, function, arguments, changed)
             result = recorder.whole()
         self._effects += filter(None, [recorder.effect])
-        self._draws_random |= outcome.random
-        self._written |= _storage_ids([tensors[index] for index in outcome.written])
+        self._written |= _storage_ids(changed)
         return map_tensors(self._adopt, result)
 
     def _any_activation(self, tensors: list[Tensor]) -> bool:
@@ -146,24 +163,12 @@ class Trace(TorchFunctionMode):
             return probe(function, arguments, grads, self.device)
         except Exception as error:
             # A call with a rule needs no values, so this is the model's own mistake. Say so now.
-            if translate.has_rule(function) and not isinstance(error, NotImplementedError):
+            if translate.has_rule(function) and not isinstance(error, _CANNOT_TELL):
                 raise
             return None
 
-    def _touches(self, tensors: list[Tensor], storages: set[int]) -> bool:
+    def _touches(self, tensors: list[Tensor], storages: Set[int]) -> bool:
         return bool(storages and storages & _storage_ids(tensors))
-
-    def _conflicts(self, function: Any, arguments: Any, tensors: list[Tensor]) -> bool:
-        """Whether a call on ordinary tensors must wait for the nodes so far."""
-        if self._touches(tensors, self._written):
-            return True
-        shares = self._touches(tensors, self._read)
-        if not (shares or self._draws_random):
-            return False
-        if (outcome := self._probe(function, arguments, tensors)) is None:
-            return shares
-        changed = [tensors[index] for index in outcome.written]
-        return self._touches(changed, self._read) or (outcome.random and self._draws_random)
 
     def _node_of(self, tensor: Tensor) -> Node:
         if isinstance(tensor, Lazy):
@@ -184,7 +189,6 @@ class Trace(TorchFunctionMode):
     def _forget(self) -> None:
         for pending in (self._lazies, self._given, self._effects, self._read, self._written):
             pending.clear()
-        self._draws_random = False
 
     def _apply_function(self, name: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A custom autograd Function is a black box, so it gets real tensors."""
@@ -193,33 +197,63 @@ class Trace(TorchFunctionMode):
         with self._pause():
             tensors = tensors_in((args, kwargs))
             if self._any_activation(tensors):
-                return self._run_now(name, apply, args, kwargs)
-            if self._draws_random or self._touches(tensors, self._read):
-                self.compute()
-            return apply(*args, **kwargs)
+                return self._run_now(name, apply, (args, kwargs), [])
+            if self._draws or self._touches(tensors, self._written):
+                self._split(name)
+            return self._run(apply, args, kwargs)
 
-    def _run_now(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        layer, held = running_layer(self._names), sum(lazy.nbytes for lazy in self._alive())
-        self.compute()
+    def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self._as_at_the_start():
-            result = function(*args, **kwargs)
-        if nbytes := held + self._accounts.add(result):
-            extra = Plan(0, None, (WholeOperation(name, layer, nbytes),), (), (0, 0))
-            self.plan = self.plan.followed_by(extra)
+            return function(*args, **kwargs)
+
+    def _run_now(self, name: str, function: Any, arguments: Any, changed: list[Tensor]) -> Any:
+        """Compute the nodes so far, and then a call on activations."""
+        held = self._compute_before(name, changed)
+        result = self._run(function, *arguments)
+        self._report(name, held + self._accounts.add(result))
         return result
+
+    def _split(self, name: str, changed: Sequence[Tensor] = ()) -> None:
+        """Compute the nodes so far, because the call `name` must come after them."""
+        self._report(name, self._compute_before(name, changed))
+
+    def _compute_before(self, name: str, changed: Sequence[Tensor]) -> int:
+        """Returns the bytes that had to be stored whole."""
+        if self._has_placeholders and (self._alive() or self._effects):
+            raise ValueError(
+                f"{running_layer(self._names)} needs the values of a tensor for {name}, so this "
+                "model cannot be planned from a meta tensor; pass a real input"
+            )
+        held = sum(lazy.nbytes for lazy in self._alive())
+        self._compute(changing=_storage_ids(changed) - self._written)
+        return held
+
+    def _report(self, name: str, nbytes: int) -> None:
+        if nbytes:
+            whole = WholeOperation(name, running_layer(self._names), nbytes)
+            self.plan = self.plan.followed_by(Plan(0, None, (whole,), (), (0, 0)))
 
     def _as_at_the_start(self) -> Any:
         """Undo a `checkpoint` inside the model, but not one around it."""
         inside = saved_tensor_hooks() != self._context[0]
         return saved_plainly() if inside else contextlib.nullcontext()
 
-    def compute(self, *, last: bool = False, plan_only: bool = False) -> None:
-        """Plan and compute the nodes so far. Each lazy tensor still held becomes a real one."""
+    def _compute(
+        self, *, last: bool = False, plan_only: bool = False, changing: Set[int] = frozenset()
+    ) -> None:
+        """Plan and compute the nodes so far. Each lazy tensor still held becomes a real one.
+
+        Backward will read the given tensors again, so those in `changing` storages are copied.
+        """
         holders: dict[Node, list[Lazy]] = {}
         for lazy in self._alive():
             holders.setdefault(lazy.current(), []).append(lazy)
         graph = Graph(holders, self._effects, self._frame, self.device)
-        values = {node: tensor for tensor, node in self._given.values()}
+        with torch.enable_grad():
+            values = {
+                node: _plain(tensor.clone() if self._touches([tensor], changing) else tensor)
+                for tensor, node in self._given.values()
+            }
         if graph.nodes or last:
             base_bytes, paid = self._accounts.base(graph, values)
             decision = self._planner.decide(graph, base_bytes, paid, last)
@@ -227,11 +261,6 @@ class Trace(TorchFunctionMode):
         if plan_only or not graph.nodes:
             self.abandon()
             return
-        if any(type(node) is Node and node not in values for node in graph.nodes):
-            raise ValueError(
-                f"{running_layer(self._names)} needs the values of a tensor, so this model cannot "
-                "be planned from a meta tensor; pass a real input"
-            )
 
         def deliver(node: Node, value: Any) -> Any:
             self._accounts.add(value)
@@ -241,10 +270,22 @@ class Trace(TorchFunctionMode):
             return value
 
         self._accounts.add_saved(graph)
-        with torch.inference_mode(self._context[1]), self._as_at_the_start():
+        with torch.inference_mode(self._context[1]), self._as_at_the_start(), self._draws.due():
             execute(graph, *decision.on(graph), values, deliver)
         self._forget()
 
 
-def _storage_ids(tensors: list[Tensor]) -> set[int]:
+def _plain(tensor: Tensor) -> Tensor:
+    """A subclass such as MONAI's MetaTensor would redo its bookkeeping for every slab."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter, FakeTensor)
+    return tensor if ordinary else tensor.as_subclass(Tensor)
+
+
+def _as_number(tensor: Tensor) -> Any:
+    """A size that was given as a tensor, as many U-Nets give their padding."""
+    is_size = type(tensor) is Tensor and tensor.ndim < 2 and tensor.numel() == 1
+    return tensor.item() if is_size and not tensor.is_floating_point() else tensor
+
+
+def _storage_ids(tensors: Sequence[Tensor]) -> set[int]:
     return {id(s) for t in tensors if not isinstance(t, Lazy) for s in storages_of(t)}

@@ -74,8 +74,13 @@ def _conv3d(
     kernel, dilation = triple(weight.like.shape[2:]), triple(dilation)
     if padding == "same":
         totals = [d * (k - 1) for d, k in zip(dilation, kernel, strict=True)]
-        if any(total % 2 for total in totals):
-            return None
+        if any(total % 2 for total in totals):  # an even kernel gets its odd zero at the far end
+            extra = [total % 2 for total in totals]
+            sides = call.frame.inward(input.like).shape
+            shape = (*sides[:2], *(side + n for side, n in zip(sides[2:], extra, strict=True)))
+            like = call.frame.outward(input.like.new_empty(shape))
+            pad = ConstantPad(tuple((0, n) for n in extra), 0.0)
+            input = Recipe(like, input.requires_grad, call.layer, volumes=(input,), rule=pad)
         padding = tuple(total // 2 for total in totals)
     else:
         padding = triple(0 if padding == "valid" else padding)
@@ -282,7 +287,8 @@ def _named(names: str, namespaces: Sequence[Any] = (torch, F, Tensor)) -> list[A
 
 _ELEMENTWISE = """
     relu relu6 leaky_relu prelu elu selu celu gelu silu mish softplus hardtanh hardswish hardsigmoid
-    sigmoid tanh exp log sqrt rsqrt abs neg square pow clamp add sub mul div maximum minimum
+    sigmoid tanh exp log sqrt rsqrt abs neg square pow add sub mul div maximum minimum
+    clamp clip clamp_min clamp_max erf softsign
 """
 _OUT_OF_PLACE = {
     getattr(space, f"{name}_"): getattr(space, name)

@@ -1,17 +1,17 @@
 """`slabwise`: the same model in a fraction of the memory."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchdiet._torch_private import FakeTensor, map_tensors, tensors_in
+from torchdiet._torch_private import map_tensors, tensors_in
 from torchdiet.display.units import format_bytes, format_shape, parse_bytes
 from torchdiet.slabs.plan import Plan, Planner
 from torchdiet.slabs.trace import Trace
+from torchdiet.slabs.undo import undone
 
 _tracing = ContextVar("tracing", default=False)
 _OWN = ("_model", "_planner")
@@ -26,8 +26,9 @@ class Slabwise(nn.Module):
 
     def __init__(self, model: nn.Module, budget: int | None) -> None:
         super().__init__()
+        shared = [name for name in vars(self) if name in _SHARED or "state_dict" in name]  # hooks
         # The very same dictionaries, and no extra level of names: a checkpoint fits both.
-        vars(self).update({name: vars(model)[name] for name in _SHARED})
+        vars(self).update({name: vars(model)[name] for name in shared})
         vars(self).update(_model=model, _planner=Planner(budget))
         del vars(self)["training"]
 
@@ -56,17 +57,16 @@ class Slabwise(nn.Module):
             return self._run(args, kwargs, plan_only=True)[1]
 
     def _run(self, args: Any, kwargs: Any, plan_only: bool) -> tuple[Any, Plan]:
-        inputs = map_tensors(_plain, (args, kwargs))
+        inputs = args, kwargs
         trace = Trace(self._model, self._planner, inputs, _largest_volume(inputs))
-        if plan_only:
-            inputs = map_tensors(lambda t: trace.placeholder(t) if t.is_meta else t, inputs)
+        if plan_only and any(tensor.is_meta for tensor in tensors_in(inputs)):
+            args, kwargs = map_tensors(lambda t: trace.placeholder(t) if t.is_meta else t, inputs)
         token = _tracing.set(True)
         try:
-            with _buffers_restored(self._model, always=plan_only):
+            with undone(self._model, always=plan_only):
                 with trace.recording():
-                    output = self._model(*inputs[0], **inputs[1])
-                del inputs
-                trace.compute(last=True, plan_only=plan_only)
+                    output = self._model(*args, **kwargs)
+                trace.finish(plan_only)
         finally:
             trace.abandon()
             _tracing.reset(token)
@@ -112,15 +112,18 @@ class Slabwise(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._model._load_from_state_dict(*args, **kwargs)
 
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]  # type: ignore[index]
+
+    def _get_name(self) -> str:
+        return self._model._get_name()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise TypeError("DataParallel cannot copy a slabwise model; use DistributedDataParallel")
+
     def __repr__(self) -> str:
         budget = self._planner.budget
         return f"slabwise({self._model!r}, budget={budget and format_bytes(budget)})"
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """A subclass such as MONAI's MetaTensor would redo its bookkeeping for every slab."""
-    ordinary = type(tensor) in (Tensor, nn.Parameter, FakeTensor)
-    return tensor if ordinary else tensor.as_subclass(Tensor)
 
 
 def _largest_volume(inputs: Any) -> Tensor:
@@ -129,22 +132,10 @@ def _largest_volume(inputs: Any) -> Tensor:
         return max(volumes, key=Tensor.numel)
     shapes = ", ".join(format_shape(tensor.shape) for tensor in tensors) or "no tensor"
     raise ValueError(
-        f"a slabwise model takes a (B, C, D, H, W) volume, but got {shapes}; add any missing "
-        "batch or channel axis, and use the plain model for 2D images"
+        f"a slabwise model takes a (B, C, D, H, W) volume, but got {shapes}; pass it as an "
+        "argument or in a list or dict, with its batch and channel axes. For 2D images, use the "
+        "plain model"
     )
-
-
-@contextlib.contextmanager
-def _buffers_restored(model: nn.Module, always: bool) -> Iterator[None]:
-    """Undo a step that is refused or fails: a batch norm has counted it by then."""
-    before = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
-    restore = True
-    try:
-        yield
-        restore = always
-    finally:
-        for buffer, values in before if restore else []:
-            buffer.data.copy_(values)
 
 
 def slabwise(model: nn.Module, *, budget: int | str | None = None) -> Slabwise:
@@ -172,8 +163,7 @@ def slabwise(model: nn.Module, *, budget: int | str | None = None) -> Slabwise:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("slabwise cannot follow TorchScript; wrap the model as it was before that")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        name = type(model).__name__
-        raise TypeError(f"wrap in the other order: {name}(slabwise(model))")
+        raise TypeError("wrap in the other order: DistributedDataParallel(slabwise(model))")
     if isinstance(model, Slabwise):
         model = model._model
     return Slabwise(model, None if budget is None else parse_bytes(budget))

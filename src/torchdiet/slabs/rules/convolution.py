@@ -1,6 +1,7 @@
 """Convolutions, plain and transposed."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,8 +58,6 @@ class Convolution(Rule):
 
     def __post_init__(self) -> None:
         self.products = self.input_shape[1] // self.groups * math.prod(self.stencil.kernel)
-        if self.output_padding:
-            self.products /= math.prod(self.stencil.stride)
 
     def reach(self, want: Span) -> Span:
         return self.stencil.covered_by(want)
@@ -101,24 +100,39 @@ class Convolution(Rule):
         if sizes.device.type != "cpu":  # cuDNN chooses for itself, so leave it room for copies
             return 2 * (sizes.inputs + sizes.result + sizes.operands)
         # oneDNN keeps a partial gradient of the weight for each thread.
-        nbytes = (torch.get_num_threads() + 1) * sizes.operands + 2**16
+        threads = torch.get_num_threads()
+        nbytes = (threads + 1) * sizes.operands + 2**16
         if max(self.stencil.stride) > 1 or self._folds(sizes.have.size, sizes.device):
             nbytes += 2 * sizes.inputs
-        if not has_onednn_convolution(sizes.dtype):
-            voxels = sizes.result // self.shape[1]
-            channels = self.shape[1] if self.output_padding else self.input_shape[1]
-            if self.output_padding:
-                voxels = sizes.inputs // self.input_shape[1]
-            unrolled = voxels * channels * math.prod(self.stencil.kernel)
-            nbytes += unrolled + unrolled // sizes.want.size + 2 * (sizes.inputs + sizes.result)
+        unrolled, slices = self._unrolled(sizes)
+        kernel, stride, _, dilation = self.stencil
+        too_simple = threads == 1 and kernel[0] > 1 and max(kernel[1:] + stride + dilation) == 1
+        overhang = any(map(operator.ge, self.output_padding, stride))
+        if too_simple or overhang or not has_onednn_convolution(sizes.dtype):
+            return nbytes + unrolled + unrolled // slices + 2 * (sizes.inputs + sizes.result)
+        if max(dilation) > 1 or self.groups > 1:  # each thread may unroll one slice at a time
+            return nbytes + threads * (unrolled // slices) + sizes.inputs + sizes.result
         return nbytes
+
+    def _unrolled(self, sizes: Sizes) -> tuple[int, int]:
+        """The bytes of a matrix with one column for each window, and the slices of windows."""
+        column = self.input_shape[1] * math.prod(self.stencil.kernel)
+        return sizes.result // self.shape[1] * column, sizes.want.size
 
 
 class TransposedConvolution(Convolution):
     """`conv_transpose3d`: each input slice spreads over a window of the result."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.products /= math.prod(self.stencil.stride)
+
     def reach(self, want: Span) -> Span:
         return self.stencil.covering(want)
+
+    def _unrolled(self, sizes: Sizes) -> tuple[int, int]:
+        column = self.shape[1] * math.prod(self.stencil.kernel)
+        return sizes.inputs // self.input_shape[1] * column, sizes.have.size
 
     def compute(self, piece: Piece, gradient_only: bool = False) -> Tensor:
         weight, bias = _weight_and_bias(piece)
