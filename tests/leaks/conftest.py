@@ -1,7 +1,19 @@
 import gc
 
 import pytest
-import torch._dynamo  # noqa: F401  or the first watch would import it, after the freeze
+import torch
+import torch._dynamo  # or the first watch would import it, after the freeze
+from torch import nn
+
+
+@pytest.fixture
+def model(device):
+    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()).to(device)
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(64, 32, device=device)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Each cause of growth gets the right verdict, holder and line."""
 
 import collections
+import copy
 import functools
 import itertools
 import logging
@@ -19,16 +20,6 @@ ACTIVATION = 64 * 32 * 4
 CACHE = {}
 
 pytestmark = pytest.mark.usefixtures("small_heap")
-
-
-@pytest.fixture
-def model(device):
-    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()).to(device)
-
-
-@pytest.fixture
-def x(device):
-    return torch.randn(64, 32, device=device)
 
 
 @pytest.fixture
@@ -566,3 +557,25 @@ def test_holders_that_no_variable_of_the_users_leads_to(monkeypatch, model, x, d
     assert (unseen.kind, unseen.holder, unseen.bytes_per_step) == ("unknown", None, 800)
     assert unseen.line.code.startswith("hidden = ")
     assert "not found" in repr(unseen)
+
+
+def test_snapshots_of_the_weights_have_a_line(model, only):
+    snapshots = []
+
+    def step():
+        snapshots.append(copy.deepcopy(model.state_dict()))
+
+    finding = only(step)
+    assert finding.holder == "snapshots"
+    assert finding.line.code == "snapshots.append(copy.deepcopy(model.state_dict()))"
+
+
+def test_a_hook_that_is_registered_at_each_step(model, x, device):
+    def step():
+        features = []
+        model[0].register_forward_hook(lambda _, __, output: features.append(output.detach()))
+        model(x)
+
+    (finding,) = find_leaks(step, device=device).findings
+    assert (finding.holder, finding.others) == ("model[0]._forward_hooks", ())
+    assert "Register it once" in finding.fix

@@ -1,6 +1,8 @@
 """`torchdiet leaks`."""
 
+import atexit
 import json
+import os
 import sys
 import textwrap
 
@@ -179,3 +181,42 @@ def test_bad_requests(script, capsys):
     ]:
         assert main(["leaks", *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_new_optimizers_take_over_from_those_of_the_last_fold(leaks):
+    run = leaks("""
+        kept = []
+        for fold in range(9):
+            kept.append([torch.optim.SGD([p], lr=0.1) for p in model.parameters()])
+            for _ in range(4):
+                history.append(torch.ones(64))
+                for optimizer in kept[-1]:
+                    optimizer.step()
+    """)
+    assert (run["stopped"], run["holders"]) == (True, ["history"])
+    assert run["report"]["bytes_per_step"] == 256
+
+
+def test_a_failure_after_two_steps_names_a_variable(leaks):
+    run = leaks("""
+        for _ in range(4):
+            loss = model(x).sum()
+            optimizer.step()
+            history.append(loss)
+        raise MemoryError
+    """)
+    assert run["holders"] == ["history"]
+
+
+def test_what_the_script_prints_at_exit_stays_out_of_the_json(leaks, monkeypatch, capfd):
+    handlers = []
+    monkeypatch.setattr(atexit, "register", handlers.append)
+    leaks("import atexit, os; atexit.register(lambda: os.write(1, b'finished'))")
+    original = os.dup(1)
+    try:
+        for handler in reversed(handlers):
+            handler()
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+    assert capfd.readouterr() == ("", "finished")

@@ -5,7 +5,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torchdiet import find_leaks
@@ -13,16 +12,6 @@ from torchdiet import find_leaks
 ACTIVATION = 64 * 32 * 4
 
 pytestmark = pytest.mark.usefixtures("small_heap")
-
-
-@pytest.fixture
-def model(device):
-    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()).to(device)
-
-
-@pytest.fixture
-def x(device):
-    return torch.randn(64, 32, device=device)
 
 
 def test_a_training_loop_with_look_alikes_is_clean(model, x, device):

@@ -166,3 +166,18 @@ def test_a_queue_of_random_sizes_leaks_only_if_nothing_leaves_it(seed, length, t
 
     report = find_leaks(step, device="cpu")
     assert [finding.holder for finding in report.findings] == ([] if trimmed else ["recent"])
+
+
+def test_the_history_of_lbfgs_is_bounded(device, clean):
+    weight = torch.linspace(1, 3, 64, device=device, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight], lr=0.1, max_iter=1, history_size=50)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = weight.pow(4).sum()
+        loss.backward()
+        return loss
+
+    findings = clean(lambda: optimizer.step(closure)).findings
+    assert {finding.kind for finding in findings} == {"bounded"}
+    assert "50 items" in findings[0].fix

@@ -222,7 +222,7 @@ def test_a_long_graph_can_still_be_freed_after_a_census():
     for _ in range(5000):
         states[0] = -states[0]
     del first
-    assert take_census(torch.device("cpu")).graph_nodes > 5000
+    assert storage() in take_census(torch.device("cpu")).storages
     usual = threading.stack_size(2**18)
     try:
         (worker := threading.Thread(target=states.clear)).start()
@@ -257,3 +257,29 @@ def test_the_guide_runs(tmp_path):
     exec(compile(script.read_text(), script, "exec"), names)
     assert names["report"].findings[0].holder == "history"
     assert names["watch"].report.findings[0].holder == "total"
+
+
+def test_graphs_that_pile_up_within_each_epoch_are_named_in_a_note():
+    weight = torch.ones(256, requires_grad=True)
+    with watch_leaks(device="cpu") as watch:
+        for _ in range(3):
+            total = 0
+            for _ in range(8):
+                total += weight.exp().sum()
+                watch.step()
+    assert not watch.report.leaking
+    assert "`total` kept 1 KiB more at each step" in watch.report.notes["swing"]
+
+
+def test_a_step_that_would_not_run_is_refused():
+    def generator():
+        yield
+
+    async def coroutine():
+        pass
+
+    for step in (generator, coroutine):
+        with pytest.raises(TypeError, match="runs none of its code"):
+            find_leaks(step)
+    with pytest.raises(TypeError, match="must be integers"):
+        watch_leaks(steps=5.5)

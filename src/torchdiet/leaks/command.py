@@ -1,5 +1,6 @@
 """`torchdiet leaks`: what it prints, and its exit code."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -22,12 +23,16 @@ _STEP_IS = {
 }
 
 
+def _divert() -> None:
+    sys.stdout.flush()
+    os.dup2(2, 1)
+
+
 @contextlib.contextmanager
 def output_to_stderr() -> Iterator[None]:
     """Divert the file descriptor too, so that C code and child processes follow."""
-    sys.stdout.flush()
     original = os.dup(1)
-    os.dup2(2, 1)
+    _divert()
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
@@ -35,6 +40,7 @@ def output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(original, 1)
         os.close(original)
+        atexit.register(_divert)  # the latest runs first, so the script's own follow too
 
 
 def exit_code(run: ScriptRun) -> int:
@@ -67,6 +73,8 @@ def as_text(run: ScriptRun) -> str:
     lines = [f"{run.report}\n", f"{_STEP_IS[run.beat.signal]}{place}."]
     if run.stopped:
         lines.append("The script was stopped once enough steps had been seen.")
+        if not run.report.leaking:
+            lines.append("What it does only now and then, such as validation, needs more --steps.")
     elif not run.report.complete and run.error is None:
         lines.append("Let the script run for more steps, or lower --warmup.")
     return "\n".join(lines)

@@ -167,7 +167,7 @@ def summarise(
         kind=kind,
         holder=names[0].text or None,
         where=names[0].where,
-        others=tuple(name.text for name in names[1:]),
+        others=tuple(dict.fromkeys(name.text for name in names if name.text != names[0].text)),
         line=line if isinstance(line, Line) else None,
         held_line=held_line,
         route=main_route,

@@ -28,6 +28,10 @@ SWELLING = (
     "It gets larger at every step, as with `torch.cat([old, new])`. Keep a running sum or only "
     "the last rows, or write the rows to disk."
 )
+HOOKS = (
+    "A hook is registered at each step, and none is removed. Register it once, or call `remove()` "
+    "on the handle that registering returns."
+)
 GARBAGE = (
     "Only the garbage collector frees a cycle, and it does not run when a device fills up. "
     "Break the cycle, with `weakref` or by deleting the reference when you are done."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -54,6 +55,12 @@ def find_leaks(
     """
     if not callable(step):
         raise TypeError(f"step is a {type(step).__name__}; pass the function itself, or a lambda")
+    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(is_lazy(step) for is_lazy in lazy):
+        raise TypeError(
+            "step is a generator or async function, so calling it runs none of its code; "
+            "pass a function that advances it, or use watch_leaks"
+        )
     check_counts(steps, warmup)
     files = [sys._getframe(1).f_code.co_filename]
     if type(function := step.__func__ if type(step) is MethodType else step) is FunctionType:

@@ -8,7 +8,6 @@ the trainer only has the list. No kind of container is special, so any data stru
 
 import collections
 import functools
-import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -27,6 +26,7 @@ from torchdiet.leaks.trends import Growth, Rates
 
 _AUTOGRAD = (Kind.TENSOR, Kind.STORAGE, Kind.NODE)
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NOT_FOUND = Name("", "not found among closures, locals, globals or what they refer to")
 
 
@@ -49,6 +49,7 @@ class _Search:
         self, heap: Heap, growth: Growth, wanted: Mapping[int, Origin], tips: Mapping[int, bool]
     ) -> None:
         self.heap, self.growth, self.wanted, self.tips = heap, growth, wanted, tips
+        self.steps = {key: growth.steps_of(origin) for key, origin in wanted.items()}
         self.all_steps = (2 << growth.end) - 1
         self.own = [
             self._mark(at) if kind in _AUTOGRAD else 0 for at, kind in enumerate(heap.kinds)
@@ -70,21 +71,23 @@ class _Search:
     def _mark(self, at: int) -> int:
         """A tensor takes the marks of its storage and its node."""
         heap = self.heap
+        if heap.kinds[at] is not Kind.TENSOR:
+            return self.steps.get(id(heap.objects[at]), 0)
         if self._node_of(at) in self.tips:
             return self.all_steps
-        parts = heap.edges[at] if heap.kinds[at] is Kind.TENSOR else [at]
-        return self.steps_of(id(heap.objects[part]) for part in parts)
+        return self.steps_of([id(heap.objects[part]) for part in heap.edges[at]])
 
     def steps_of(self, keys: Iterable[int]) -> int:
-        steps = (self.growth.steps_of(self.wanted[key]) for key in keys if key in self.wanted)
-        return functools.reduce(operator.or_, steps, 0)
+        steps = 0
+        for key in keys:
+            steps |= self.steps.get(key, 0)
+        return steps
 
     def meeting_points(self) -> list[int]:
         """The lowest objects that have marks from all through the run."""
         heap, spans = self.heap, self.growth.spans
-        inside: set[int] = (
-            set()
-        )  # a graph's parts and a tensor's storage have no names of their own
+        # A graph's parts and a tensor's storage have no names of their own.
+        inside: set[int] = set()
         for at, parent in enumerate(heap.parents):
             if parent >= 0 and (parent in inside or heap.kinds[parent] in _AUTOGRAD):
                 under_tensor = heap.kinds[parent] is Kind.TENSOR and parent not in inside
@@ -205,10 +208,25 @@ class _Search:
         # A list that is trimmed by hand has let go of its oldest items.
         return other.kind != "bounded" and suspect.first_step > other.first_step
 
+    def _first_mark(self, at: int) -> int:
+        return self.below[at] & -self.below[at]
+
     def names(self, suspect: _Suspect) -> list[Name]:
         """Several holders in one list or dict go by the name of that."""
         heap, members = self.heap, suspect.members
+        if heap.kinds[members[0]] is Kind.SCOPE:
+            # After two steps, `history` may have one of them and `loss` the other.
+            variables = [at for at in dict.fromkeys(heap.edges[members[0]]) if self.below[at]]
+            if 0 < len(variables) <= 3:
+                members = sorted(variables, key=self._first_mark)
+                return [name_of(heap.path(at)) for at in members]
         names = [name_of(heap.path(at)) for at in members]
+        namesakes = len({name.text for name in names}) == 1
+        if namesakes and len(set(map(self._first_mark, members))) > 2:
+            # Each step has left a holder of its own, so what has them all is to blame.
+            shared = set.intersection(*(set(heap.ancestors(at)) for at in members))
+            if shared and heap.kinds[owner := max(shared)] is not Kind.SCOPE:
+                return [name_of(heap.path(owner))]
         parents = {heap.parents[at] for at in members}
         if len(members) > 1 and len(parents) == 1 and all(n.text.endswith("]") for n in names):
             return [name_of(heap.path(parents.pop()))]
@@ -261,7 +279,9 @@ def find_holders(
         held = suspect.held
         if suspect.kind == "bounded":
             held = {key: item for key, item in held.items() if key not in lasting}
-        report(suspect.kind, search.names(suspect), held, suspect.fix)
+        names = search.names(suspect)
+        hooks = suspect.kind == "collection" and names[0].text.endswith(_HOOK_TABLES)
+        report(suspect.kind, names, held, fixes.HOOKS if hooks else suspect.fix)
 
     if growth.spans(search.steps_of(left)):
         unreached = {key: wanted[key] for key in left}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from torchdiet.display.units import MiB, format_bytes
+from torchdiet.leaks.findings import SAVED, Finding
 from torchdiet.leaks.trends import grows, slope
 
 
@@ -37,8 +38,23 @@ def unused_bytes(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def explain(levels: Sequence[Levels], start: int, leaking: bool) -> dict[str, str]:
-    """A sentence for each look-alike. `levels[start]` is the end of the warm-up."""
+def _graphs_let_go(earlier: Sequence[Finding]) -> str:
+    """A total that is reset at each epoch is no leak, yet an epoch's graphs may fill the device."""
+    return "".join(
+        f" But for a while `{f.holder}` kept {format_bytes(f.bytes_per_step)} more at each step, in"
+        f" graphs from `{f.held_line}`. Unless a later backward needs them, detach what it keeps."
+        for f in earlier
+        if f.leak and f.holder and f.held_line and f.route.startswith(SAVED)
+    )
+
+
+def explain(
+    levels: Sequence[Levels], start: int, leaking: bool, earlier: Sequence[Finding] = ()
+) -> dict[str, str]:
+    """A sentence for each look-alike.
+
+    `levels[start]` is the end of the warm-up, and `earlier` is what was growing partway through.
+    """
     watched, notes = levels[start:], {}
     sizes = [level.nbytes for level in watched]
     if (gained := sizes[0] - levels[0].nbytes) > 0 and not leaking:
@@ -57,7 +73,7 @@ def explain(levels: Sequence[Levels], start: int, leaking: bool) -> dict[str, st
         notes["swing"] = (
             f"Between steps, memory moves within {format_bytes(max(sizes) - min(sizes))} and "
             "does not build up, as with gradient accumulation or inputs of varying size."
-        )
+        ) + _graphs_let_go(earlier)
     if (spike := max((level.peak for level in watched[1:]), default=0) - max(sizes)) > 0:
         notes["spike"] = (
             f"Within a step, tensors take up to {format_bytes(spike)} more, and give it back. "

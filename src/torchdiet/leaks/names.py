@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import LBFGS
 
 from torchdiet import _torch_private as private
 from torchdiet.leaks.heap import Scope
@@ -165,7 +166,10 @@ _LRU_CACHE: Any = type(functools.lru_cache(print))
 
 
 def capacity_of(path: Sequence[Any]) -> int | None:
-    """The most items that the last object will hold, if it is one of Python's bounded kinds."""
+    """The most items that the last object will hold, if it is of a kind known to be bounded."""
+    for owner, table in itertools.product(path[-6:], path[-3:]):
+        if is_a(owner, LBFGS) and table is (fields := attributes(owner)).get("state"):
+            return fields["param_groups"][0]["history_size"]
     if is_a(path[-1], collections.deque):
         if (most := vars(collections.deque)["maxlen"].__get__(path[-1])) is not None:
             return most

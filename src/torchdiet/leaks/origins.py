@@ -34,6 +34,8 @@ class Origin(NamedTuple):
 
 UNSEEN = Site(None, None)  # made by another thread, by compiled code, or from a NumPy array
 OLDER = Site(None, "before the watch")
+# These wrap a storage that their caller has just made: `torch.tensor`, `deepcopy` or `torch.load`.
+_HAND_ON = ("lift_fresh", "set_")
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -88,7 +90,7 @@ class Origins(Ledger):
         result = op(*args, **(kwargs or {}))
         if made := self._unknown(_tensors([result])):
             name = private.operator_name(op)
-            if name != "lift_fresh":  # which hands on what `torch.tensor` has just made
+            if name not in _HAND_ON:
                 self.add(s for s in self._unknown(_tensors(args)) if id(s) not in self.storages)
             self._site = Site(line, name)
             self.add(made)

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import numbers
 from types import TracebackType
 from typing import Self
 
@@ -26,6 +27,8 @@ _MANY_OBJECTS = 5000
 
 def check_counts(steps: int, warmup: int) -> None:
     """Refuse numbers of steps that can give no verdict."""
+    if not all(isinstance(count, numbers.Integral) for count in (steps, warmup)):
+        raise TypeError(f"steps and warmup must be integers, but got {steps!r} and {warmup!r}")
     if steps < FEWEST_STEPS or warmup < 0:
         raise ValueError(f"need steps >= 3 and warmup >= 0, but got {steps} and {warmup}")
 
@@ -144,6 +147,8 @@ class Recorder:
             self.origins.device,
             *rates,
             findings=tuple(findings),
-            notes=lookalikes.explain(self._levels, growth.start, any(rates)),
+            notes=lookalikes.explain(
+                self._levels, growth.start, any(rates), self._earlier_findings
+            ),
             complete=self.steps_done >= self._warmup + FEWEST_STEPS,
         )

@@ -1,6 +1,7 @@
 """Find the steps of a script that does not mark them."""
 
 import ast
+import collections
 import contextlib
 import functools
 import linecache
@@ -61,6 +62,20 @@ def _places(frame: FrameType | None) -> Iterator[tuple[str, int]]:
         frame = frame.f_back
 
 
+class _Turns:
+    """Numbers the optimizers that one line steps in turn. A new fold's take over the numbers."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+        self._came_round = False
+
+    def number(self, identity: int) -> int:
+        if self._came_round and identity not in self._numbers:
+            self._numbers.clear()
+        self._came_round = identity in self._numbers
+        return self._numbers.setdefault(identity, len(self._numbers))
+
+
 class Beats:
     """Calls `listener` after each optimizer step and backward, and before each loop iteration.
 
@@ -73,6 +88,7 @@ class Beats:
         self._user, self._listener = user, listener
         self._owner = os.getpid(), threading.get_ident()
         self._entries: dict[tuple[object, int], int] = {}
+        self._turns: dict[Hashable, _Turns] = collections.defaultdict(_Turns)
         self._tracing = False
 
     def _is_ours(self) -> bool:
@@ -80,9 +96,10 @@ class Beats:
         here = os.getpid(), threading.get_ident()
         return here == self._owner and current_backward_node() is None
 
-    def _call_ended(self, signal: str, *identity: int) -> None:
+    def _call_ended(self, signal: str, identity: int = 0) -> None:
         if not torch.compiler.is_compiling() and self._is_ours():
-            key = signal, identity, tuple(_places(sys._getframe(1)))
+            place = signal, tuple(_places(sys._getframe(1)))
+            key = place, self._turns[place].number(identity)
             self._listener(Beat(signal, key, self._user.line_in(sys._getframe(1))))
 
     def _trace_call(self, frame: FrameType, *_: object) -> Any:

@@ -24,7 +24,6 @@ class Census:
     """Live memory on one device. It keeps that memory alive, so read it and let it go."""
 
     storages: list[torch.UntypedStorage]
-    graph_nodes: int
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +61,8 @@ def follow_graphs(start: Iterable[Tensor]) -> tuple[list[Tensor], list[Node]]:
                     pending.append(grad)
             elif (node := unvisited.pop()) is not None and id(node) not in nodes:
                 nodes[id(node)] = node
-                unvisited += [parent for parent, _ in node.next_functions]
+                for parent, _ in node.next_functions:
+                    unvisited.append(parent)
                 pending += saved_tensors(node)
                 if issubclass(type(leaf := getattr(node, "variable", None)), Tensor):
                     pending.append(leaf)  # type: ignore[arg-type]
@@ -70,15 +70,15 @@ def follow_graphs(start: Iterable[Tensor]) -> tuple[list[Tensor], list[Node]]:
     return list(tensors.values()), found
 
 
-def take_census(device: torch.device, also: Iterable[Tensor] = ()) -> Census:
+def take_census(device: torch.device) -> Census:
     """Find every tensor that Python can see, then follow their gradients and graphs.
 
     The garbage collector alone is not enough: a tensor saved for backward, or a `.grad` that
     nobody has read, has no Python object.
     """
-    tensors, nodes = follow_graphs([*python_tensors(), *also])
+    tensors, _ = follow_graphs(python_tensors())
     with plain_torch():
         storages = {id(s): s for t in tensors for s in storages_of(t) if s.device == device}
         # Lazy clones and arrays from NumPy are separate storages over the same memory.
         distinct = {(address_of(s), s.nbytes()): s for s in storages.values()}
-    return Census(list(distinct.values()), len(nodes))
+    return Census(list(distinct.values()))

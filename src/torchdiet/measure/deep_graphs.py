@@ -42,11 +42,9 @@ def make_safe_to_free(nodes: list[Node]) -> None:
         return
     stretches = {id(node): sequence_number(node) // _STRETCH for node in nodes}
     for node in nodes:
-        own = stretches[id(node)]
-        far = [
-            parent
-            for parent, _ in node.next_functions
-            if parent is not None and stretches.get(id(parent)) != own and parent.next_functions
-        ]
+        own, far = stretches[id(node)], []
+        for parent, _ in node.next_functions:
+            if parent is not None and stretches.get(id(parent)) != own and parent.next_functions:
+                far.append(parent)
         if far and _KEY not in node.metadata:  # type: ignore[operator, unused-ignore]
             node.metadata[_KEY] = _Parents(far)  # type: ignore[index, unused-ignore]
