@@ -152,13 +152,16 @@ class TransposedConvolution(Convolution):
         return y if simple or bias is None else y + bias.view(-1, 1, 1, 1)
 
     def saved_bytes(self, sizes: Sizes) -> int:
-        """The result is a view of some more slices."""
-        spare = 2 * (self.stencil.extent + self.stencil.stride[0]) * sizes.result // sizes.want.size
-        return sizes.operands + sizes.inputs + sizes.inputs // sizes.have.size + spare
+        return sizes.operands + sizes.inputs + sizes.inputs // sizes.have.size + self._spare(sizes)
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         overlapping = self.stencil.extent != self.stencil.stride[0]
-        return super().scratch_bytes(sizes) + sizes.result * (3 if overlapping else 1)
+        joining = 2 * sizes.result + self._spare(sizes) if overlapping else 0
+        return super().scratch_bytes(sizes) + sizes.result + joining
+
+    def _spare(self, sizes: Sizes) -> int:
+        """It makes some more slices than are wanted."""
+        return 2 * (self.stencil.extent + self.stencil.stride[0]) * sizes.result // sizes.want.size
 
 
 def _weight_and_bias(piece: Piece) -> tuple[Tensor, Tensor | None]:
