@@ -20,7 +20,7 @@ def measured_peak(model, x):
     with track_memory(x.device) as run:
         outputs = tensors_in(model(x))
         if torch.is_grad_enabled():
-            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+            sum(output.mean() for output in outputs).backward()  # whose gradients are whole
     return run.added_bytes + sum(t.nbytes for t in (x, *model.parameters(), *model.buffers()))
 
 

@@ -152,16 +152,13 @@ class TransposedConvolution(Convolution):
         return y if simple or bias is None else y + bias.view(-1, 1, 1, 1)
 
     def saved_bytes(self, sizes: Sizes) -> int:
-        return sizes.operands + sizes.inputs + sizes.inputs // sizes.have.size + self._spare(sizes)
+        """The result is a view of some more slices."""
+        spare = 2 * (self.stencil.extent + self.stencil.stride[0]) * sizes.result // sizes.want.size
+        return sizes.operands + sizes.inputs + sizes.inputs // sizes.have.size + spare
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         overlapping = self.stencil.extent != self.stencil.stride[0]
-        joining = 2 * sizes.result + self._spare(sizes) if overlapping else 0
-        return super().scratch_bytes(sizes) + sizes.result + joining
-
-    def _spare(self, sizes: Sizes) -> int:
-        """It makes some more slices than are wanted."""
-        return 2 * (self.stencil.extent + self.stencil.stride[0]) * sizes.result // sizes.want.size
+        return super().scratch_bytes(sizes) + sizes.result * (3 if overlapping else 1)
 
 
 def _weight_and_bias(piece: Piece) -> tuple[Tensor, Tensor | None]:
