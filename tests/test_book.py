@@ -51,13 +51,21 @@ def test_the_first_cell_installs_a_missing_library(monkeypatch, address, folder,
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "book/index.md", "book/losses.md", "book/switching.md", "book/slabs.md"]
+    "page",
+    [
+        "README.md",
+        "book/index.md",
+        "book/losses.md",
+        "book/switching.md",
+        "book/slabs.md",
+        "book/gpu.md",
+    ],
 )
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}
     exec("\n".join(examples), names)
-    assert names["logits"].requires_grad
+    assert (names["logits"] if "logits" in names else names["head"].weight).requires_grad
 
 
 def test_the_benchmarks_page_shows_the_results_file():

@@ -48,6 +48,7 @@ def test_half_the_plain_peak_is_met(name):
         (1, torch.bfloat16, None, True),
         (2, torch.float32, nn.Dropout(), True),
         (1, torch.float32, nn.Conv3d(8, 8, 3, padding=2, dilation=2), True),
+        (1, torch.float32, nn.ConvTranspose3d(8, 8, 5, (1, 1, 2), 2), True),
     ],
 )
 def test_the_least_budget_is_met_and_is_the_least(batch, dtype, middle, training):

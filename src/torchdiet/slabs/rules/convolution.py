@@ -148,17 +148,21 @@ class TransposedConvolution(Convolution):
         if abutting:
             y = window(_unstacked(y) if len(parts) > 1 else y, whole, want)
         else:
-            y = window(y[:1], made[0], want) + window(y[1:], made[1], want)
+            first, second = (half.movedim(-1, 1) for half in y.movedim(1, -1).split(1))
+            y = window(first, made[0], want) + window(second, made[1], want)
         return y if simple or bias is None else y + bias.view(-1, 1, 1, 1)
 
     def saved_bytes(self, sizes: Sizes) -> int:
-        """The result is a view of some more slices."""
-        spare = 2 * (self.stencil.extent + self.stencil.stride[0]) * sizes.result // sizes.want.size
-        return sizes.operands + sizes.inputs + sizes.inputs // sizes.have.size + spare
+        return sizes.operands + sizes.inputs + sizes.inputs // sizes.have.size + self._spare(sizes)
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         overlapping = self.stencil.extent != self.stencil.stride[0]
-        return super().scratch_bytes(sizes) + sizes.result * (3 if overlapping else 1)
+        joining = 2 * sizes.result + self._spare(sizes) if overlapping else 0
+        return super().scratch_bytes(sizes) + sizes.result + joining
+
+    def _spare(self, sizes: Sizes) -> int:
+        """It makes some more slices than are wanted."""
+        return 2 * (self.stencil.extent + self.stencil.stride[0]) * sizes.result // sizes.want.size
 
 
 def _weight_and_bias(piece: Piece) -> tuple[Tensor, Tensor | None]:
