@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -127,14 +128,16 @@ def test_swapping_a_tensors_implementation():
     assert torch.autograd.grad(hollow.sum(), value)[0].tolist() == [1, 1, 1]
 
 
-def test_the_base_class_of_autograd_functions():
+def test_the_classes_behind_autograd_functions():
     class Double(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: 2 * x)
+        forward = staticmethod(lambda ctx, x: 2 * x * private.inside_a_function())
 
-    apply = Double.apply
-    with private.intercepting_functions(lambda name, run, args, _: (name, run(*args).item())):
-        assert apply(torch.ones(())) == ("Double", 2)
-    assert apply(torch.ones(())) == 2
+    alias, interceptor = Double.apply, mock.Mock()
+    with private.intercepting_functions(interceptor):
+        assert Double.apply(torch.ones(())) is interceptor.return_value
+        assert (alias(torch.ones(())) is interceptor.return_value) == private.SEES_ALIASES
+    assert Double.apply(torch.ones(())) == 2
+    assert not private.inside_a_function()
 
 
 def test_graph_task_ids():

@@ -19,7 +19,7 @@ from torch._C._profiler import _EventType
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = [
     "NEEDS_VALUES",
     "NO_TORCH_FUNCTION",
+    "SEES_ALIASES",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -41,6 +42,7 @@ __all__ = [
     "element_bytes",
     "has_onednn_convolution",
     "hollow_tensor",
+    "inside_a_function",
     "intercepting_functions",
     "is_node_type",
     "lazy_clone",
@@ -342,10 +344,15 @@ def saved_tensor_hooks() -> object:
 
 _interceptors: dict[int, Callable[..., Any]] = {}
 _interceptors_lock = threading.Lock()
+# Up to torch 2.13, `Function.apply` is Python that calls its base class, and patching that catches
+# an earlier alias too, as in `swish = Swish.apply`. Later versions go straight to C++.
+SEES_ALIASES = isinstance(vars(Function)["apply"], classmethod)
+_PATCHED: Any = _SingleLevelFunction if SEES_ALIASES else Function
+_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
 def _intercepted_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, cls).apply
+    apply = _APPLY.__get__(None, cls)
     if interceptor := _interceptors.get(threading.get_ident()):
         return interceptor(cls.__name__, apply, args, kwargs)
     return apply(*args, **kwargs)
@@ -355,16 +362,20 @@ def _intercepted_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 def intercepting_functions(interceptor: Callable[..., Any]) -> Iterator[None]:
     """Send this thread's `autograd.Function` calls to `interceptor(name, apply, args, kwargs)`.
 
-    No torch function mode sees them. The base class is patched, and not `Function.apply` itself,
-    so that an alias made earlier, as in `swish = Swish.apply`, is caught too.
+    No torch function mode sees them, so a class is patched for as long as any thread asks.
     """
     with _interceptors_lock:
         _interceptors[threading.get_ident()] = interceptor
-        _SingleLevelFunction.apply = classmethod(_intercepted_apply)  # type: ignore[attr-defined]
+        _PATCHED.apply = classmethod(_intercepted_apply)
     try:
         yield
     finally:
         with _interceptors_lock:
             del _interceptors[threading.get_ident()]
             if not _interceptors:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                _PATCHED.apply = _APPLY
+
+
+def inside_a_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running. It turns forward-mode AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

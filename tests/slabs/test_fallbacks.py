@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from comparing import any_plan, assert_same
 from torchdiet import slabwise
+from torchdiet._torch_private import SEES_ALIASES
 
 
 class Around(nn.Module):
@@ -140,7 +141,7 @@ MIDDLES = {
     ),
     "a mask": lambda _, x: x * x[x > 0].mean(),
     "NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().round(1)),
-    "a custom Function": lambda _, x: reversal(x.tanh()) + x,
+    "a custom Function": lambda _, x: Reversal.apply(x.tanh()) + x,
     "checkpoint": lambda _, x: checkpoint(torch.tanh, x.sin(), use_reentrant=False),
     "values in a checkpoint": lambda _, x: checkpoint(
         lambda y: y.tanh() * y.sin().max().item(), x, use_reentrant=False
@@ -170,6 +171,30 @@ def test_the_result_is_the_plain_one(name, x):
     assert_same(Around(MIDDLES[name]), x)
     with any_plan(random.Random(name)):
         assert_same(Around(MIDDLES[name]), x)
+
+
+@pytest.mark.parametrize("name", ["a custom Function", "squeeze and excite"])
+def test_inference_mode(name, x):
+    model = Around(MIDDLES[name])
+    with torch.inference_mode():
+        torch.testing.assert_close(slabwise(model)(x), model(x))
+
+
+def test_an_alias_of_a_custom_function_is_followed_or_refused(x):
+    model = Around(lambda _, x: reversal(x.tanh()) + x)
+    if SEES_ALIASES:
+        assert_same(model, x)
+    else:
+        with pytest.raises(RuntimeError, match="through an alias"):
+            slabwise(model)(x)
+    with torch.no_grad():
+        torch.testing.assert_close(slabwise(model)(x), model(x))
+
+
+def test_slabs_resume_after_a_custom_function(x):
+    plan = slabwise(Around(MIDDLES["a custom Function"])).plan(x)
+    assert [operation.name for operation in plan.whole] == ["Reversal"]
+    assert "last" in repr(plan)
 
 
 def test_the_plan_names_active_dropout_and_its_cost(x):
@@ -241,7 +266,6 @@ def test_a_wrong_shape_raises_at_its_line_and_changes_nothing(x):
     with pytest.raises(RuntimeError, match=r"[Ss]izes"):
         slabwise(model)(x)
     assert model.norm.num_batches_tracked == 0
-    assert "apply" not in vars(torch.autograd.Function.__mro__[1])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -126,9 +126,10 @@ def test_a_compiled_step_leaves_the_wrapper_alone(x):
     assert_same(small(), x, lambda model: torch.compile(slabwise(model), backend="eager"))
 
 
-def test_a_checkpoint_around_the_wrapper():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_wrapper(reentrant):
     model, x = small().eval(), torch.randn(1, 1, 4, 6, 4, dtype=torch.float64)
-    assert_same(model, x, lambda m: partial(checkpoint, slabwise(m), use_reentrant=False))
+    assert_same(model, x, lambda m: partial(checkpoint, slabwise(m), use_reentrant=reentrant))
 
 
 def test_a_model_on_the_meta_device_can_be_planned():

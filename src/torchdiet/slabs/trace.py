@@ -18,6 +18,7 @@ from torchdiet._torch_private import (
     NEEDS_VALUES,
     FakeTensor,
     become,
+    inside_a_function,
     intercepting_functions,
     map_tensors,
     saved_tensor_hooks,
@@ -59,6 +60,7 @@ class Trace(TorchFunctionMode):
         self.device = next(model.parameters(), volume).device if volume.is_meta else volume.device
         self._accounts = Accounts(model, inputs, self.device)
         self._context = saved_tensor_hooks(), torch.is_inference_mode_enabled()
+        self._inside_at_the_start = inside_a_function()  # as in a reentrant checkpoint
         self._paused = self._has_placeholders = False
         self.plan = Plan(0, planner.budget, (), (), (0, 0))
 
@@ -104,6 +106,8 @@ class Trace(TorchFunctionMode):
         if function in _DROPOUTS and (kwargs.get("p") == 0 or not kwargs.get("training", True)):
             return args[0]
         with self._pause():
+            if inside_a_function() and not self._inside_at_the_start:
+                return self._call_in_unseen_function(function, (args, kwargs))
             return self._call(function, (args, kwargs))
 
     @contextlib.contextmanager
@@ -201,6 +205,20 @@ class Trace(TorchFunctionMode):
             if self._draws or self._touches(tensors, self._written):
                 self._split(name)
             return self._run(apply, args, kwargs)
+
+    def _call_in_unseen_function(self, function: Any, arguments: Any) -> Any:
+        """Autograd has taken its lazy arguments for constants already, which is past mending."""
+        tensors = tensors_in(arguments)
+        lazies = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
+        if any(lazy.current().requires_grad for lazy in lazies):
+            raise RuntimeError(
+                f"{running_layer(self._names)} calls an autograd.Function through an alias, which "
+                f"slabwise cannot follow on torch {torch.__version__}; write `Swish.apply(x)` "
+                "in place of `swish(x)`, where `swish = Swish.apply`"
+            )
+        if self._any_activation(tensors):
+            return self._run_now(name_of(function), function, arguments, [])
+        return self._call(function, arguments)
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self._as_at_the_start():
