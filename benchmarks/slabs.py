@@ -56,11 +56,15 @@ def _compiled(model: nn.Module, share: float, step: Callable[[nn.Module], Any]) 
     return compiled
 
 
-def _ladder(shape: Shape, with_peers: bool) -> list[Row]:
+def _plain_peak(shape: Shape) -> int:
+    model, x, labels = UNet3d(1, 2, 32), torch.randn(1, 1, *shape), torch.randint(2, (1, *shape))
+    return _peak(_step(model, x, labels), model, x, labels)
+
+
+def _ladder(shape: Shape, with_peers: bool, peak: int) -> list[Row]:
     x, labels = torch.randn(1, 1, *shape), torch.randint(2, (1, *shape))
     plain = UNet3d(1, 2, 32)
     fast = copy.deepcopy(plain).to(memory_format=torch.channels_last_3d)
-    peak = _peak(_step(plain, x, labels), plain, x, labels)
     models = {"Plain, channels-last": fast}
     if with_peers:
         models["Checkpointed blocks"] = _checkpointed(fast)
@@ -70,8 +74,9 @@ def _ladder(shape: Shape, with_peers: bool) -> list[Row]:
     models["slabwise"] = slabwise(plain)
     models["slabwise, budget of a quarter"] = slabwise(plain, budget=peak // 4)
     steps = {name: _step(model, x, labels) for name, model in models.items()}
-    peaks = {name: _peak(step, plain, x, labels) for name, step in steps.items()}  # and a warm-up
-    times = compare_times(steps, repeats=3, warmup=0, device="cpu")
+    times = compare_times(steps, repeats=5, warmup=1, device="cpu")
+    # After the race, since the profiler leaves the heap in pieces.
+    peaks = {name: _peak(step, plain, x, labels) for name, step in steps.items()}
     return [
         {
             "Volume": format_shape(shape),
@@ -89,8 +94,11 @@ def _ladder(shape: Shape, with_peers: bool) -> list[Row]:
 
 def speed() -> list[Row]:
     """`UNet3d` at width 32, with the long axis first and last."""
-    cases = [((256, 64, 32), True), ((32, 64, 256), False)]
-    return [row for case in cases for row in in_fresh_process(_ladder, *case, warm=True)]
+    rows = []
+    for shape, with_peers in [((256, 64, 32), True), ((32, 64, 256), False)]:
+        peak = in_fresh_process(_plain_peak, shape)
+        rows += in_fresh_process(_ladder, shape, with_peers, peak, warm=True)
+    return rows
 
 
 def _network(name: str) -> Row:

@@ -108,7 +108,8 @@ class _Job:
         have = node.rule.reach(spans[node]).within(self.graph.length(node.volumes[0]))
         inputs = [window(slabs[volume], spans[volume], have) for volume in node.volumes]
         operands = [values[operand] for operand in node.operands]
-        piece = Piece(inputs, operands, have, spans[node], node.like.dtype)
+        disposable = node.volumes[0] in route.disposable
+        piece = Piece(inputs, operands, have, spans[node], node.like.dtype, disposable)
         if isinstance(node.rule, Convolution) and node in route.skipped:
             history = node.rule.compute(piece, gradient_only=True)
             return _Substitute.apply(history, slabs[node]) if node in route.read else history

@@ -1,5 +1,6 @@
 """A sweep is one pass along a volume, slab by slab. This module works out what each needs."""
 
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from torchdiet.slabs.frame import Span
 from torchdiet.slabs.graph import Graph, Node, Recipe, in_order
 from torchdiet.slabs.rules.convolution import Convolution
+from torchdiet.slabs.rules.pointwise import Affine
 
 
 class Choice(NamedTuple):
@@ -53,6 +55,13 @@ class Route:
     def last_reader(self) -> dict[Node, Node]:
         """For each node, the one after which its slab is no longer needed."""
         return {v: node for node in self.nodes if node in self.computed for v in node.volumes}
+
+    @cached_property
+    def disposable(self) -> set[Node]:
+        """The outputs of norms that have one reader, and that backward does not need."""
+        readers = Counter(volume for node in self.computed for volume in node.volumes)
+        recipes = (node for node in self.computed - self.sinks if isinstance(node, Recipe))
+        return {node for node in recipes if isinstance(node.rule, Affine) and readers[node] == 1}
 
     @cached_property
     def inputs(self) -> list[Node]:

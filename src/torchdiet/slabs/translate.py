@@ -268,6 +268,10 @@ def _pointwise(call: Call, *args: Any, **kwargs: Any) -> Node | None:
     broadcasts = function.__name__ != "prelu"  # whose weight runs along the channels
     is_sum = len(volumes) > 1 and function not in _CONCATENATIONS
     rule = Pointwise(apply, call.frame if broadcasts else None, worth_storing=is_sum)
+    if function.__name__ == "relu":
+        rule.in_place = torch.relu_
+    elif function is F.leaky_relu and (slope := kwargs.get("negative_slope", 0)) > 0:
+        rule.in_place = functools.partial(F.leaky_relu_, negative_slope=slope)
     return call.recipe(rule, volumes, *operands)
 
 

@@ -17,6 +17,7 @@ class Piece(NamedTuple):
         operands: Its other tensors, whole, such as a weight.
         want: The slices of the result to compute.
         dtype: The type of the result, which autocast may have chosen.
+        disposable: Whether nothing else needs the first input, so that it may be overwritten.
     """
 
     slabs: Sequence[Tensor]
@@ -24,6 +25,7 @@ class Piece(NamedTuple):
     have: Span
     want: Span
     dtype: torch.dtype
+    disposable: bool = False
 
     @property
     def slab(self) -> Tensor:

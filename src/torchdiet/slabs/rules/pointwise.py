@@ -17,14 +17,18 @@ class Pointwise(Rule):
     Attributes:
         function: Takes the slabs, then the operands.
         frame: Set if the operands broadcast against the volumes, and so need our order of axes.
+        in_place: The same function for a slab that may be overwritten, if backward allows one.
     """
 
     function: Callable[..., Tensor]
     frame: Frame | None = None
     worth_storing: bool = False
+    in_place: Callable[[Tensor], Tensor] | None = None
     passes = 2.0
 
     def compute(self, piece: Piece) -> Tensor:
+        if self.in_place and piece.disposable:
+            return self.in_place(piece.slab)
         operands = list(piece.operands)
         for index, operand in enumerate(operands):
             if self.frame and operand.ndim:
@@ -44,8 +48,15 @@ class Affine(Rule):
     passes = 3.0
 
     def compute(self, piece: Piece) -> Tensor:
-        scale, shift = piece.operands[0][..., None, None, None]
-        return torch.addcmul(shift, piece.slabs[0], scale).to(piece.dtype)
+        slab, both = piece.slabs[0], piece.operands[0]
+        if len(slab) == 1 and slab.is_cpu and slab.dtype == both.dtype == piece.dtype:
+            # A batch norm with mean 0 and variance 1 is just this, and its backward finds all
+            # three gradients without a temporary.
+            scale, shift = both[:, 0]
+            mean, variance = torch.zeros_like(scale), torch.ones_like(scale)
+            return torch.native_batch_norm(slab, scale, shift, mean, variance, False, 0.0, 0.0)[0]
+        scale, shift = both[..., None, None, None]
+        return torch.addcmul(shift, slab, scale).to(piece.dtype)
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         return 2 * sizes.result
