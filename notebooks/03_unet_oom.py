@@ -458,7 +458,7 @@ methods = {
 }
 
 # %% [markdown]
-# The library's part is to tell you whether it will fit, before you rent the card. Each method can
+# `estimate` tells you whether each will fit, before you rent the card. Each method can
 # also run in pure bfloat16, on hardware that has it.
 
 # %%
@@ -566,7 +566,7 @@ chapter.times(
 #   count it.
 # - **A few whole activations remain**, since each layer's backward needs its input and two
 #   gradients at once. To go lower, the volume has to be cut up.
-#   [Chapter 6](06_making_it_fit.ipynb) does that exactly, and trains this network in 4 GiB.
+#   [Chapter 6](06_making_it_fit.ipynb) does that exactly, within a budget of your choice.
 # - **`StoreConvolutions` is written for this one network**, and for sides that are multiples of
 #   16.
 # - **Autocast is not pure half precision.** On CUDA it runs group norm and upsampling in float32,
@@ -611,7 +611,7 @@ chapter.check(
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["hide-cell"]
 # @title Answer
-# Memory is proportional to the voxels, apart from the parameters. So only very thin slabs.
+# Memory is proportional to the voxels, apart from the parameters. So only very thin scans.
 net = UNet3d(1, 2, width=32)
 peaks = {n: predict(net, (512, 512, n)).peak_bytes for n in (16, 32)}
 chapter.check(

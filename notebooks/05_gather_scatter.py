@@ -532,8 +532,8 @@ chapter.check(
 # - **A few steps, or most of the tensor.** `edit` copies the tensor once each way, and keeps an
 #   offset for every point that a step touches. For dense updates, plain operations are better.
 # - **Small tensors.** Each read and write is a Python `autograd.Function`, with the fixed cost
-#   that [chapter 2](02_custom_function.ipynb) describes. A GPU fills a whole tensor so quickly
-#   that "small" reaches much further there.
+#   that [chapter 2](02_custom_function.ipynb) describes. On a GPU, where filling a tensor is
+#   cheap, "small" may reach much further.
 # - **A snapshot in the loop.** Using `points.tensor()` at every step brings the whole-tensor cost
 #   back.
 # - **The graph still grows** by a few nodes a step. If you need no gradient, use

@@ -42,12 +42,12 @@ if importlib.util.find_spec("torchdiet") is None:
 #
 # ## The short answer
 #
-# - For **inference**, use `torch.no_grad()`. For training, try **half precision** first: it halves
-#   nearly everything, and changes only the rounding.
-# - **Checkpointing** saves about a third of a U-Net's memory. **Patches** save any amount, but the
+# - For **inference**, use `torch.no_grad()`. For training, **pure half precision** halves nearly
+#   everything. Autocast may not, and float16 needs loss scaling.
+# - **Checkpointing** still keeps a whole block at a time. **Patches** save any amount, but the
 #   network then computes something else.
 # - **`model = torchdiet.slabwise(model, budget="4GiB")`** trains on the whole volume, a slab of
-#   slices at a time, with the same outputs and gradients. It pays with time.
+#   slices at a time, with the same outputs and gradients. It pays by recomputing.
 
 # %% tags=["parameters", "remove-cell"]
 profile = os.environ.get("TORCHDIET_PROFILE", "laptop")  # or "smoke", "full"
@@ -109,8 +109,8 @@ chapter.check(
 )
 
 # %% [markdown]
-# So the remedies for language models do nothing here. A leaner optimizer, sharded parameters or
-# frozen layers all shrink slivers, and the batch is already one. Only fewer or smaller activations
+# So the remedies for language models do nothing here. A leaner optimizer or sharded parameters
+# only shrink slivers, and the batch is already one. Only fewer or smaller activations
 # will do.
 #
 # ## The usual remedies
@@ -211,8 +211,9 @@ del outputs, whole
 # 2. Let a norm **end a sweep**. One pass over all the pieces gathers its statistics. After that it
 #    is only a scale and a shift, which the next pass applies piece by piece.
 #
-# We call such a piece a *slab*. Here it is by hand, for a convolution, a norm, a ReLU and another
-# convolution. `checkpoint` makes backward recompute one slab at a time, so the wide tensors between
+# We call such a piece a *slab*. Here it is by hand, for one sample and four layers: a convolution, a
+# norm with one group, a ReLU and another convolution.
+# `checkpoint` makes backward recompute one slab at a time, so the wide tensors between
 # the two convolutions never exist whole.
 
 
@@ -313,7 +314,7 @@ chapter.check_close(
 
 # %% [markdown]
 # Now the whole ladder, measured. Each step is run once for its peak, and then timed in turn with
-# the others.
+# the others. The tight budget is a quarter of the plain peak.
 
 
 # %%
@@ -326,12 +327,16 @@ def peak_of(step):
 
 steps = {"plain": partial(train, net)}
 budget = peak_of(steps["plain"]) // 4
+try:
+    slabwise(net, budget=budget).plan(x)
+except ValueError as refusal:  # on this device, a quarter is too little
+    budget = refusal.least_bytes
 steps |= {
     "no_grad (no training)": torch.no_grad()(lambda: net(x).shape),
     "checkpointing": partial(train, checkpointed(net)),
     "patches (another result)": partial(train_on_patches, net),
     "slabs": partial(train, slabwise(net)),
-    "slabs, a quarter's budget": partial(train, slabwise(net, budget=budget)),
+    "slabs, tight budget": partial(train, slabwise(net, budget=budget)),
 }
 if half := fast_half_type(device):  # without hardware for it, half precision crawls
     steps["half precision"] = partial(
@@ -361,7 +366,7 @@ chapter.check(
     f"{format_bytes(peaks['slabs'])}, {format_bytes(peaks['checkpointing'])} and "
     f"{format_bytes(peaks['plain'])}",
 )
-tight = peaks["slabs, a quarter's budget"]
+tight = peaks["slabs, tight budget"]
 loss_bytes = (
     labels.nbytes + 2 * 2 * x.nbytes
 )  # labels, log-softmax and its gradient
@@ -378,7 +383,7 @@ if not half:
 
 # %% [markdown]
 # `torch.compile` has a rung of its own, the activation budget, with which it chooses what to
-# recompute. It takes minutes to compile and needs a C++ compiler, so it is on the book's
+# recompute. It needs a C++ compiler, so it is on the book's
 # *Benchmarks* page, beside these. Like checkpointing, it only ever recomputes whole tensors.
 #
 # Back to the scan that we started from:
@@ -412,7 +417,8 @@ chapter.headline(
 )
 
 # %% [markdown]
-# Both slab rows have also been run for real, and the *Benchmarks* page has their measured peaks.
+# The slab rows are the plans for a CPU, where both have also been run for real: the *Benchmarks* page
+# has their peaks. A card gets a plan of its own, and cuDNN adds workspace.
 #
 # > **Takeaway.** Cutting a volume is harmless if each piece has a halo and each norm sees all the
 # > pieces. Start with `slabwise(model)`, and give it a budget only if that does not fit.
@@ -426,7 +432,7 @@ chapter.headline(
 # - **A tight budget costs time**, since each norm's sweep recomputes all that is not stored before
 #   it. The plan's first line says how much.
 # - **Small volumes gain little.** Parameters and their gradients stay, and each slab has a fixed
-#   cost in Python. Planning takes some seconds for each new shape.
+#   cost in Python. Each new shape is planned afresh.
 # - **There is no second derivative**, so no gradient penalty.
 #
 # StreamingCNN (Pinckaers and colleagues) used tiles with halos to train on very large 2D images.

@@ -50,7 +50,7 @@ if "google.colab" in sys.modules and not os.path.isdir("/usr/share/mricron"):
 #
 # - Not the usual way. Its activations and its loss each take several gigabytes.
 # - Wrap the network's body in **`slabwise`** and give its last convolution to **`DiceHead`**. Then
-#   neither the activations nor the logits are kept whole.
+#   only some activations are kept whole, and the logits never are.
 # - The loss and the gradients stay the same, so training does too.
 # - To run this chapter **on your own scan**, set its parameters `image` and `labels` to two NIfTI
 #   files. It writes its prediction back as NIfTI.
@@ -193,8 +193,9 @@ def trainer(net, way, **options):
 # ## Predict, then measure
 #
 # At full size one float32 channel is 18.75 MiB. By chapter 3's count the network keeps about 13 for
-# each unit of width, or 208 at width 16. By chapter 1's, Dice with cross-entropy holds five
-# tensors like the logits, which is 585 for 117 classes. So expect about 790 channels, or 14.5 GiB.
+# each unit of width, or 208 at width 16. The loss holds five tensors of the logits' size: three for
+# MONAI's Dice, as in chapter 1, and two for cross-entropy. With the example's 117 classes that is
+# 585. So expect about 790 channels, or 14.5 GiB.
 # We leave the usual way to fake tensors, and run ours.
 
 # %%
@@ -355,12 +356,15 @@ chapter.say(
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
 mean = scores[1:].nanmean().item()
-chapter.record("mean Dice of the foreground classes", mean, "Dice")
+title = "No foreground voxel survived the downsampling: crop the scan to its labels"
+if subject.labels.any():
+    chapter.record("mean Dice of the foreground classes", mean, "Dice")
+    title = f"Mean Dice over the foreground classes is {mean:.2f}, on the scan that it was trained on"
 chapter.show(
     dice_by_class(
         subject,
         scores,
-        f"Mean Dice over the foreground classes is {mean:.2f}, on the scan that it was trained on",
+        title,
         chapter.source("measured"),
     ),
     "Scatter plot of each class's Dice against its size in voxels.",
@@ -372,8 +376,8 @@ chapter.show(
 # enough to learn from. A real study needs many subjects, augmentation and a held-out set, and none
 # of those changes the memory of a step.
 #
-# > **Takeaway.** A segmentation step has two large costs, the activations and the logits. Neither
-# > has to exist whole, and removing both changes two lines of a training script.
+# > **Takeaway.** A segmentation step has two large costs, the activations and the logits. Most
+# > of the first and all of the second can go, by changing two lines of a training script.
 #
 # ## Your own scan
 #

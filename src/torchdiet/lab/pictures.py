@@ -50,7 +50,8 @@ def dice_by_class(subject: Subject, scores: Tensor, title: str, source: str) -> 
         name = index if subject.origin is None else int(subject.origin.ids[index])
         point = float(sizes[index]), float(scores[index])
         axes.annotate(f"id {name}", point, (5, 3), textcoords="offset points", size=8.5, color=INK)
-    axes.set(xscale="log", ylim=(0, 1.02), xlabel="size of the class (voxels)", ylabel="Dice")
+    axes.set(xscale="log" if present else "linear")
+    axes.set(ylim=(0, 1.02), xlabel="size of the class (voxels)", ylabel="Dice")
     return figure
 
 
