@@ -289,7 +289,8 @@ plan
 
 # %% [markdown]
 # One activation at full resolution is 2 GiB, half of this budget. So the plan stores none, and pays
-# by recomputing them for every sweep that needs them.
+# by recomputing them for every sweep that needs them. *Gradient whole* marks a tensor that gets one
+# buffer for a short while in backward, so that the layers before it are visited only once.
 #
 # ## Proof
 #

@@ -135,9 +135,7 @@ def dice_ce(logits, target):
 
 
 if importlib.util.find_spec("monai"):
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # about progress bars that we do not use
+    with warnings.catch_warnings(action="ignore"):  # about progress bars
         from monai.losses import DiceCELoss
 
     dice_ce = DiceCELoss(softmax=True, to_onehot_y=True)

@@ -41,12 +41,12 @@ def labels_and_prediction(subject: Subject, predicted: Tensor, title: str) -> Ca
 
 
 def dice_by_class(subject: Subject, scores: Tensor, title: str, source: str) -> Card:
-    """Each foreground class's Dice against its size, with the label ids of the three worst."""
+    """Each foreground class's Dice against its size, with the label id of the worst."""
     figure, (axes,) = card(title, source, height=3.4)
     sizes = subject.labels.flatten().bincount(minlength=subject.n_classes)
     present = [index for index in range(1, subject.n_classes) if sizes[index]]
     axes.scatter(sizes[present], scores[present], s=22, color=BLUE, alpha=0.7, clip_on=False)
-    for index in sorted(present, key=lambda index: float(scores[index]))[:3]:
+    for index in sorted(present, key=lambda index: float(scores[index]))[:1]:
         name = index if subject.origin is None else int(subject.origin.ids[index])
         point = float(sizes[index]), float(scores[index])
         axes.annotate(f"id {name}", point, (5, 3), textcoords="offset points", size=8.5, color=INK)
