@@ -18,7 +18,8 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
-os.environ["TRITON_INTERPRET"] = "0"
+if __name__ == "__main__":  # and not when pytest imports this in its search for doctests
+    os.environ["TRITON_INTERPRET"] = "0"
 
 import torch
 import triton
