@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import mmap
 import queue
 import random
 
@@ -132,8 +133,13 @@ def test_varying_shapes_that_happen_to_rise(clean, device):
 
 @pytest.mark.skipif(not lookalikes.resident_bytes(), reason="the system does not publish RSS")
 def test_resident_memory_that_grows_outside_tensors(clean):
-    arrays = []  # each is too large for the allocator to find among pages that are resident already
-    report = clean(lambda: arrays.append(np.ones(5 * MiB)), steps=3, warmup=0)
+    arrays = []
+
+    def step():  # straight from the system, since malloc may have resident pages to spare
+        arrays.append(np.frombuffer(mmap.mmap(-1, 40 * MiB), np.uint8))
+        arrays[-1][:] = 1
+
+    report = clean(step, steps=3, warmup=1)
     assert "convolution" in report.notes["resident"]
     assert "Resident: " in repr(report)
 
