@@ -248,7 +248,7 @@ with torchdiet.memory_limit(card, device):
 
 # %%
 with torchdiet.memory_limit(card, device):
-    narrow_failed = run_cell(cell.format(1) + ";")
+    narrow_failed = run_cell(cell.format(1) + ".shape")
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
 chapter.check("Width 32 runs out of memory", wide_failed)
@@ -355,7 +355,7 @@ chapter.check(
 
 # %%
 with torchdiet.memory_limit(card, device):
-    narrow_failed = run_cell(cell.format(1) + ";")
+    narrow_failed = run_cell(cell.format(1) + ".shape")
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
 chapter.check("Width 1 fits again", not narrow_failed)
