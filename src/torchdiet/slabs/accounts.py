@@ -14,8 +14,7 @@ from torchdiet.slabs.graph import Graph, Node, Whole
 class Accounts:
     """Knows the model's state, its inputs, and the activations that have been computed so far."""
 
-    def __init__(self, model: nn.Module, inputs: Any, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
         self._state = {id(t): t for t in (*model.parameters(), *model.buffers())}
         self._inputs = {id(tensor): tensor for tensor in tensors_in(inputs)}
         self._input_storages = [s for t in self._inputs.values() for s in storages_of(t)]

@@ -58,7 +58,7 @@ class Trace(TorchFunctionMode):
         self._planner, self._names = planner, layer_names(model)
         self._frame = Frame.of(volume.shape)
         self.device = next(model.parameters(), volume).device if volume.is_meta else volume.device
-        self._accounts = Accounts(model, inputs, self.device)
+        self._accounts = Accounts(model, inputs)
         self._context = saved_tensor_hooks(), torch.is_inference_mode_enabled()
         self._inside_at_the_start = inside_a_function()  # as in a reentrant checkpoint
         self._paused = self._has_placeholders = False
