@@ -67,7 +67,7 @@ def _compare_methods(shape: Shape, with_peers: bool, peak: int) -> list[Row]:
     models["slabwise"] = slabwise(plain)
     models["slabwise, budget of a quarter"] = slabwise(plain, budget=peak // 4)
     steps = {name: _step(model, x, labels) for name, model in models.items()}
-    times = compare_times(steps, repeats=5, warmup=1, device="cpu")
+    times = compare_times(steps, repeats=9, warmup=1, device="cpu")
     # The peaks are measured after the times, because the profiler leaves the heap fragmented.
     peaks = {name: _peak(step, plain, x, labels) for name, step in steps.items()}
     return [

@@ -65,11 +65,12 @@ def _real_steps(name: str) -> Row:
     row = {"Network": name, "Input": format_shape(network.moderate)}
     row["Plain"] = cell(_measured_peak(model, x), "bytes")
     tight = (_least_budget(model, x) + slabwise(model).plan(x).peak_bytes) // 2
-    for label, budget in [("No budget", None), ("With a budget", tight)]:
+    columns = [("No budget", "Planned / real", None), ("Budget", "Its planned / real", tight)]
+    for label, heading, budget in columns:
         wrapped = slabwise(model, budget=budget)
         planned, measured = wrapped.plan(x).peak_bytes, _measured_peak(wrapped, x)
         row[label] = cell(measured, "bytes")
-        row[f"{label}: plan against that"] = cell(planned / measured, "ratio")
+        row[heading] = cell(planned / measured, "ratio")
     return row
 
 

@@ -15,3 +15,8 @@ def has_onednn_convolution(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return torch.ops.mkldnn._is_mkldnn_fp16_supported()
     return dtype == torch.float32
+
+
+def cpu_kernel_settings() -> tuple[int, bool]:
+    """What decides which kernel a convolution takes on a CPU, and how much workspace it needs."""
+    return torch.get_num_threads(), bool(torch.backends.mkldnn.enabled)

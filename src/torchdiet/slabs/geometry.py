@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 AXIS = 2  # the axis that is cut, in slab order
@@ -137,7 +136,8 @@ def crop_or_pad(slab: Tensor, have: Span, want: Span, fill: float = 0.0) -> Tens
     if size < have.size:
         slab = slab.narrow(1, start - have.start, size)
     if size < want.size:
+        # `F.pad` would fill all of its result first, and would copy the gradient too.
         before = start - want.start if size else 0
-        sides = (0, 0) * (slab.ndim - 2) + (before, want.size - size - before)
-        slab = F.pad(slab, sides, value=fill)
+        padding = slab.new_full((len(slab), want.size - size, *slab.shape[2:]), fill)
+        slab = torch.cat([padding[:, :before], slab, padding[:, before:]], dim=1)
     return slab.movedim(-1, 1)

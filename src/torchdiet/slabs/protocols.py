@@ -133,8 +133,8 @@ class Rule:
         """An upper bound on what a slab allocates and frees again, in forward or in backward."""
         return 0
 
-    def unrolled_bytes(self, sizes: SlabSizes) -> int:
-        """The part of the scratch that is an im2col matrix, which takes time to write and read."""
+    def copied_bytes(self, sizes: SlabSizes) -> int:
+        """What only some slabs take time to write and read again, such as an im2col matrix."""
         return 0
 
     def signature(self) -> object:

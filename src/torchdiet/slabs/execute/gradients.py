@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdiet._torch_private.autograd_functions import current_backward_id
+from torchdiet.slabs.geometry import AXIS, Span
 from torchdiet.slabs.nodes import Node
 
 
@@ -19,6 +20,7 @@ class WholeGradient:
         self._node, self._device = node, device
         self._buffer: Tensor | None = None
         self._backward_id = -1
+        self._filled = 0  # the buffer has values up to this slice
 
     def token(self, volume: Tensor) -> Tensor:
         """An empty tensor that the volume's readers take as an input, in place of the volume.
@@ -28,17 +30,40 @@ class WholeGradient:
         """
         return _Collect.apply(volume, self)
 
-    def buffer(self) -> Tensor:
-        """The buffer for this call of `backward`. An earlier call may have left a stale one."""
-        if self._buffer is None or self._backward_id != current_backward_id():
-            self._buffer = self._node.geometry.empty(self._node.like, self._device).zero_()
-            self._backward_id = current_backward_id()
-        return self._buffer
+    def add(self, span: Span, part: Tensor) -> None:
+        """Add a slab. Slices that get their first part are overwritten, and so need no zeros."""
+        if not self._is_current():
+            self._buffer = self._node.geometry.empty(self._node.like, self._device)
+            self._backward_id, self._filled = current_backward_id(), 0
+        self._fill_with_zeros(span.start)
+        middle = min(self._filled, span.stop)
+        if old := middle - span.start:
+            self._slices(span.start, middle).add_(part.narrow(AXIS, 0, old))
+        if new := span.stop - middle:
+            self._slices(middle, span.stop).copy_(part.narrow(AXIS, old, new))
+            self._filled = span.stop
 
     def take(self) -> Tensor | None:
         """Give the buffer away. It is None if this call of `backward` has added nothing."""
+        if not self._is_current():
+            self._buffer = None
+            return None
+        self._fill_with_zeros(self._node.like.shape[self._node.geometry.axis])
         buffer, self._buffer = self._buffer, None
-        return buffer if self._backward_id == current_backward_id() else None
+        return buffer
+
+    def _is_current(self) -> bool:
+        """Whether this call of `backward` has a buffer. An earlier one may have left its own."""
+        return self._buffer is not None and self._backward_id == current_backward_id()
+
+    def _fill_with_zeros(self, stop: int) -> None:
+        if self._filled < stop:
+            self._slices(self._filled, stop).zero_()
+            self._filled = stop
+
+    def _slices(self, start: int, stop: int) -> Tensor:
+        assert self._buffer is not None
+        return self._node.geometry.slab(self._buffer, Span(start, stop))
 
 
 class _Collect(torch.autograd.Function):

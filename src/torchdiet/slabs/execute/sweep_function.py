@@ -95,8 +95,7 @@ class SweepRunner:
             parts = torch.autograd.grad(slab, wanted, incoming.to(slab.dtype), allow_unused=True)
             for sink, part in zip(leaves, parts, strict=False):
                 if part is not None:  # the halos of neighbouring slabs overlap, so the parts add up
-                    buffer = self.gradients[sink.node].buffer()
-                    sink.node.geometry.slab(buffer, sink.span).add_(part)
+                    self.gradients[sink.node].add(sink.span, part)
             for node, part in zip(operands, parts[len(leaves) :], strict=True):
                 if part is not None and len(spans) == 1:
                     sums[node] = part

@@ -52,9 +52,9 @@ class Speeds(NamedTuple):
 
 
 # Round figures for a CPU with a few cores and a last-level cache of some tens of MiB.
-CPU = Speeds(5e10, 1.5e10, call=1e-4, cache_bytes=24 * MiB)
-# The data sheet of Colab's T4 gives 8.1 TFLOPS in float32, and 320 GB/s. A rule's call starts about
-# three kernels, so a launch takes a third of `CPU.call`. None of this is fitted to times on a GPU.
+CPU = Speeds(5e10, 1.5e10, call=3e-4, cache_bytes=24 * MiB)
+# The data sheet of Colab's T4 gives 8.1 TFLOPS in float32, and 320 GB/s. A launch gets a tenth of
+# `CPU.call`, which covers several kernels and oneDNN's set-up. None of this is fitted to a GPU.
 GPU = Speeds(4e12, 3.2e11, launch=3e-5)
 
 
@@ -94,11 +94,11 @@ class WorkModel:
     def _of_computing(self, action: Compute) -> _Work:
         rule, sizes, speeds = action.node.rule, workspace.sizes_of(action, self.graph), self.speeds
         times = (not action.gradient_only) + _BACKWARD_OVER_FORWARD * action.needs_gradient
-        unrolled = rule.unrolled_bytes(sizes)  # written once and read once
+        copied = rule.copied_bytes(sizes)  # written once and read once
         moved = (
             rule.passes * sizes.result * speeds.slowdown(max(sizes.result, sizes.inputs))
             + _PASSES_TO_COPY * sizes.operands
-            + 2 * unrolled * speeds.slowdown(unrolled)
+            + 2 * copied * speeds.slowdown(copied)
         )
         multiply_adds = rule.multiply_adds * sizes.result / action.node.like.itemsize
         seconds = multiply_adds / speeds.multiply_adds + moved / speeds.bytes + speeds.call

@@ -4,8 +4,7 @@ import math
 from collections.abc import Set
 from typing import NamedTuple
 
-import torch
-
+from torchdiet._torch_private.devices import cpu_kernel_settings
 from torchdiet.caching import LruCache
 from torchdiet.patching import no_collections
 from torchdiet.slabs.graph import Graph
@@ -65,9 +64,7 @@ class Planner:
         Raises:
             BudgetError: If no plan meets the budget.
         """
-        # These decide which kernel a convolution takes on a CPU, and how much workspace it needs.
-        kernels = torch.get_num_threads(), torch.backends.mkldnn.enabled
-        key = graph.signature(), resident_bytes, is_last, kernels
+        key = graph.signature(), resident_bytes, is_last, cpu_kernel_settings()
         if (cached := self._cache.get(key)) is None:
             with no_collections():  # scanning the search's many small objects would take long
                 cached = self._cache.put(

@@ -97,8 +97,9 @@ class Convolution(Rule):
             sizes, self.window, self.groups, self.output_padding, is_folded, matrix
         )
 
-    def unrolled_bytes(self, sizes: SlabSizes) -> int:
-        return self._im2col(sizes)[0] if cpu.always_unrolls(sizes) else 0
+    def copied_bytes(self, sizes: SlabSizes) -> int:
+        folded = self.saved_bytes(sizes) if self._folds(sizes.have, sizes.device) else 0
+        return folded + (self._im2col(sizes)[0] if cpu.always_unrolls(sizes) else 0)
 
     def _im2col(self, sizes: SlabSizes) -> tuple[int, int]:
         """The bytes of the matrix with a column for each window, and the slices that it spans."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from torchdiet._torch_private.devices import cpu_kernel_settings
 from torchdiet._torch_private.dispatch import no_dispatch_modes, plain_torch
 from torchdiet._torch_private.fake_tensors import FakeTensorMode
 from torchdiet._torch_private.pytree import map_tensors, tensors_in, tree_leaves
@@ -99,7 +100,7 @@ def fake_run(
     key = (
         function,
         modes,
-        (torch.get_num_threads(), torch.backends.mkldnn.enabled),  # these decide the workspace
+        cpu_kernel_settings(),
         repr(map_tensors(lambda tensor: f"tensor {index[id(tensor)]}", arguments)),
         *((t.shape, t.stride(), t.dtype, t.device) for t in tensors),
         *requires_grad,
