@@ -22,6 +22,7 @@ parts:
       - file: book/losses
       - file: book/switching
       - file: book/slabs
+      - file: book/nnunet
       - file: book/leaks
       - file: book/gpu
   - caption: Reference

@@ -28,6 +28,9 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else 
 if not find_spec("triton"):
     collect_ignore_glob.append("src/torchdiet/dice/kernels/triton_/*.py")
 
+if not find_spec("batchgenerators"):  # `make setup` leaves out what nnU-Net's trainer needs
+    collect_ignore_glob.append("src/torchdiet/integrations/nnunet")
+
 if find_spec("hypothesis"):  # `make gpu-check` does without it
     from hypothesis import HealthCheck, settings
 

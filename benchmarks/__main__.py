@@ -16,6 +16,7 @@ from benchmarks import (
     picture,
     report,
     slabs,
+    whole_scans,
     zoo,
 )
 from torchdiet.lab.record import stamp
@@ -38,6 +39,8 @@ SUITES = {
     "slabs-zoo": (zoo.gains, ["monai", "dynamic-network-architectures"]),
     "slabs-zoo-steps": (zoo.real_steps, ["monai", "dynamic-network-architectures"]),
     "slabs-full-size": (slabs.full_size, []),
+    "slabs-brain": (whole_scans.brain, []),
+    "slabs-nnunet": (whole_scans.nnunet_plans, ["dynamic-network-architectures"]),
     "leaks": (leaks.overhead, []),
 }
 
@@ -54,7 +57,7 @@ def main() -> None:
         print(f"{name}: {measure.__doc__}", flush=True)
         suite = stamp(torch.device("cpu"))
         suite["versions"] |= {peer: importlib.metadata.version(peer) for peer in peers}
-        suite |= {"is_predicted": True} if measure is zoo.gains else {}
+        suite |= {"is_predicted": True} if measure in (zoo.gains, whole_scans.nnunet_plans) else {}
         report.save(name, suite | {"rows": measure()})
         if name == "slabs-speed":
             picture.draw(report.load()["suites"][name])

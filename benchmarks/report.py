@@ -15,7 +15,7 @@ Unit = Literal["seconds", "bytes", "ratio", "error", "count"]
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 GPU_RESULTS = RESULTS.with_name("gpu.json")
 PAGE = Path(__file__).parents[1] / "book" / "benchmarks.md"
-GUIDE = PAGE.with_name("slabs.md")  # it has one of the tables
+GUIDES = [PAGE.with_name(name) for name in ("slabs.md", "nnunet.md")]  # each has one of the tables
 
 _NO_GPU = (
     "**No GPU has run this yet. The Triton kernels are verified by interpreter and compiler only,"
@@ -91,5 +91,5 @@ def _save(name: str, suite: dict[str, Any], path: Path, render_page: Callable[..
     results["suites"][name] = suite
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
-    for page in (PAGE, GUIDE):
+    for page in (PAGE, *GUIDES):
         page.write_text(render_page(page.read_text("utf-8"), results), "utf-8")

@@ -55,40 +55,26 @@ if "google.colab" in sys.modules and not os.path.isdir("/usr/share/mricron"):
 # layers, for the backward pass. The loss holds several tensors as large as the *logits*, the
 # network's score for every class at every voxel. For a whole brain, each cost is several GiB.
 #
-# Two lines, in `__init__` below, remove most of both costs. The network's *head* is its last
-# convolution, and its *body* is everything before that. Wrap the body in `slabwise`, which computes a
-# few slices at a time and stores only some activations. Then give the head to `DiceHead`, which computes
-# the loss without ever storing the logits. The loss and the gradients stay the same.
+# One line removes most of both costs. Give the network and its loss to `slabwise`, which computes a few
+# slices at a time. It stores only some of the activations, and it never stores the logits. The network
+# needs no change, and the loss and the gradients stay the same.
 
 # %%
 import torch
 
 import torchdiet
 
-
-class Ours(torch.nn.Module):
-    """Dice + cross-entropy of a network, whose `head` is its last convolution."""
-
-    def __init__(self, net, budget=None):
-        super().__init__()
-        self.body = torchdiet.slabwise(net.body, budget=budget)
-        self.head = torchdiet.DiceHead.from_conv(net.head, lambda_ce=1.0)
-
-    def forward(self, x, target):
-        return self.head(self.body(x), target)
-
-
 device = "cuda" if torch.cuda.is_available() else "cpu"
-net = torch.nn.Sequential()  # a small stand-in for your own network
-net.body = torch.nn.Sequential(torch.nn.Conv3d(1, 8, 3, padding=1), torch.nn.ReLU())
-net.head = torch.nn.Conv3d(8, 100, kernel_size=1)
-loss_of = Ours(net.to(device))
+net = torch.nn.Sequential(  # a small stand-in for your own network
+    torch.nn.Conv3d(1, 8, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv3d(8, 100, 1)
+).to(device)
+model = torchdiet.slabwise(net, loss=torchdiet.DiceLoss(lambda_ce=1.0))  # the fix
 optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
 
 x = torch.randn(1, 1, 32, 32, 32, device=device)
 target = torch.randint(100, (1, 32, 32, 32), device=device)
 for _ in range(3):
-    loss = loss_of(x, target)
+    loss = model(x, target=target)  # was: criterion(net(x), target)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -98,10 +84,11 @@ for _ in range(3):
 # The labels here are random, so the loss falls only a little. It is the Dice loss, which measures
 # overlap with the labels, plus `lambda_ce` times the cross-entropy.
 #
-# The block needs [the book's library](../book/running.md), and a head that is a 1×1×1 convolution.
-# `Ours` shares the network's parameters, so your optimizer and your saved weights work as before.
+# The block needs [the book's library](../book/running.md). `model` shares the network's parameters,
+# so your optimizer and your saved weights work as before, and `model(x)` still gives the logits.
 # Recomputing activations takes extra arithmetic, so a step can be slower. We have
-# [not yet measured this on a GPU](../book/devices.md).
+# [not yet measured this on a GPU](../book/devices.md). The chapter ends with the same fix for
+# nnU-Net, MONAI and Lightning.
 #
 # The rest of the chapter runs from the next two cells. `chapter` is the book's helper: it picks
 # sizes that suit your machine, draws the figures, and checks the text's claims against this run.
@@ -188,7 +175,8 @@ if len(subject.channels) > 1:
 #
 # The usual way computes the logits, and passes them to `DiceCELoss` from MONAI, a popular library for
 # medical images. That loss is Dice plus cross-entropy. Where MONAI is not installed, we use the same
-# formula in plain PyTorch. `trainer` builds a training step, with either `Usual` or `Ours`.
+# formula in plain PyTorch. `trainer` builds a training step, with either `Usual` or `in_slabs`. It
+# gives the network's last convolution, its *head*, a higher learning rate than the rest, its *body*.
 
 
 # %%
@@ -215,6 +203,11 @@ class Usual(nn.Module):
         return dice_ce(self.net(x), target[:, None])
 
 
+def in_slabs(net, budget=None):
+    criterion = torchdiet.DiceLoss(lambda_ce=1.0)
+    return torchdiet.slabwise(net, loss=criterion, budget=budget)
+
+
 def trainer(net, way, **options):
     """A function that takes one step of Adam, and returns the loss."""
     loss_of = way(net, **options)
@@ -226,7 +219,7 @@ def trainer(net, way, **options):
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.2, n_steps)
 
     def step(x, target):
-        loss = loss_of(x, target)
+        loss = loss_of(x, target=target)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -264,16 +257,30 @@ print("Predicted from fake tensors:", format_bytes(usual.parts["activations"]))
 print("With parameters, Adam and inputs:", format_bytes(usual.peak_bytes))
 
 # %% [markdown]
-# ## With `slabwise` and `DiceHead`, the step needs only a few GiB
+# ## With the loss inside the slabs, the step needs about a tenth of that
 #
-# `slabwise`, from [chapter 6](06_making_it_fit.ipynb), computes the body one *slab* at a time. A slab
-# is several neighbouring slices of the volume. The `budget` says how much memory the body may use.
-# `DiceHead`, from chapter 1, computes the logits for one *chunk* of voxels at a time, adds them to the
-# sums that the loss needs, and then discards them. This step is small enough to run, so we measure its
-# *peak*, the most memory in use at any moment.
+# `slabwise`, from [chapter 6](06_making_it_fit.ipynb), computes the network one *slab* at a time. A
+# slab is several neighbouring slices of the volume. In that chapter, the slabs of the last layer were
+# put together into a whole output, for the loss to read.
+#
+# But [chapter 1](01_dice_memory.ipynb) showed that this loss needs only a few sums over the voxels,
+# such as the sum of each class's probabilities. A sum over the volume is the sum of its slabs' sums. So
+# the forward pass adds each slab of logits to the sums, and drops it. The backward pass computes the
+# slab again, finds its gradient, and sends that straight back through the layers before it. Neither the
+# logits nor their gradient is ever whole.
+#
+# The `budget` says how much memory the network, the loss and their inputs may use. The *plan* shows
+# what is stored to meet it. The last row is the logits.
 
 # %%
-step = trainer(copy.deepcopy(net), Ours, budget="2.5GiB")
+budget = "1.25GiB"
+in_slabs(net, budget).plan(x, target=target)
+
+# %% [markdown]
+# This step is small enough to run, so we measure its *peak*, the most memory in use at any moment.
+
+# %%
+step = trainer(copy.deepcopy(net), in_slabs, budget=budget)
 step(x[..., :16, :16, :16], target[..., :16, :16, :16])  # to create Adam's state
 with torchdiet.track_memory(device) as run:
     step(x, target)
@@ -287,7 +294,7 @@ chapter.say(
     f"At {format_shape(large.labels.shape)} with {n_classes} classes, the usual step would peak at "
     f"**{format_bytes(usual.peak_bytes)}**, as predicted from fake tensors. Ours peaked at "
     f"**{format_bytes(run.peak_bytes)}**, as measured on {chapter.results['device_name']}. Both figures "
-    "include the parameters and Adam's state."
+    "include the parameters and Adam's state. Ours also includes this notebook's other tensors."
 )
 if chapter.unrolls:
     chapter.say(
@@ -307,13 +314,13 @@ chapter.check_bytes(
     within=0.15,
 )
 chapter.check(
-    "The large step with `slabwise` and `DiceHead` peaks below 3.5 GiB",
-    run.peak_bytes < 3.5 * GiB,
-    f"its peak was {format_bytes(run.peak_bytes)}",
+    "The large step with `slabwise` adds less than its budget to the memory in use",
+    run.added_bytes < 1.25 * GiB,
+    f"it added {format_bytes(run.added_bytes)}",
 )
 
 # %% [markdown]
-# You may not need both lines. The loss is the larger cost here, so on a 12 GB GPU it should be enough
+# You may not need slabs. The loss is the larger cost here, so on a 12 GB GPU it should be enough
 # to fix the loss alone, as the first exercise predicts.
 #
 # ## Both ways give the same gradients and the same training
@@ -327,12 +334,12 @@ def gradient(way):
     x, target = batch(load_subject(image, labels, max_voxels=16 * 32 * 16))
     exact = copy.deepcopy(net).double()
     parts = torch.autograd.grad(
-        way(exact)(x.double(), target), [*exact.parameters()]
+        way(exact)(x.double(), target=target), [*exact.parameters()]
     )
     return torch.cat([part.flatten() for part in parts])
 
 
-ours, reference = gradient(Ours), gradient(Usual)
+ours, reference = gradient(in_slabs), gradient(Usual)
 gradient_error = ((ours - reference).abs().max() / reference.abs().max()).item()
 del ours, reference
 print(f"Largest difference, relative to the largest gradient: {gradient_error:.0e}")
@@ -346,7 +353,7 @@ room = min(training_voxels, 48 * 64 * 48, 2**25 // n_classes)
 x, target = batch(load_subject(image, labels, max_voxels=max(room, 16**3)))
 steps = {
     name: functools.partial(trainer(copy.deepcopy(net), way), x, target)
-    for name, way in [("usual", Usual), ("ours", Ours)]
+    for name, way in [("usual", Usual), ("ours", in_slabs)]
 }
 
 curves, added = {}, {}
@@ -424,7 +431,7 @@ with torch.no_grad():
     counts = torch.bincount(target.flatten(), minlength=n_classes) + 1
     trained.head.bias.copy_((counts / counts.sum()).log())
 
-step = trainer(trained, Ours)
+step = trainer(trained, in_slabs)
 losses = [step(x, target) for _ in range(n_steps - 4)]
 report = torchdiet.find_leaks(
     lambda: losses.append(step(x, target)), steps=3, warmup=1, device=device
@@ -437,14 +444,14 @@ report
 # %% [markdown]
 # A spike in this report is not a leak, because each step frees that memory again.
 #
-# Prediction does not need the whole logits either. `DiceHead.predict` picks the most likely class
-# for one chunk of voxels at a time. We then score each class with Dice, which runs from 0 for no
-# overlap with the labels to 1 for a perfect match.
+# Prediction does not need the whole logits either. `DiceHead`, from chapter 1, applies the head to
+# one chunk of voxels at a time, and picks the most likely class. We then score each class with Dice,
+# which runs from 0 for no overlap with the labels to 1 for a perfect match.
 
 # %%
-model = Ours(trained)
 with torch.no_grad():
-    prediction = model.head.predict(model.body(x))
+    features = torchdiet.slabwise(trained.body)(x)
+    prediction = torchdiet.DiceHead.from_conv(trained.head).predict(features)
 scores = torchdiet.dice_score(prediction, target, n_classes)[0].cpu()
 mean_dice = scores[1:].nanmean().item()
 print(f"Mean Dice of the classes other than background: {mean_dice:.2f}")
@@ -486,8 +493,9 @@ chapter.check(
 # gradients are good enough to learn from. A real study needs many subjects, augmentation and a
 # separate test set, and none of those changes the memory of a step.
 #
-# > **Takeaway.** A segmentation step has two large costs, the activations and the logits. `slabwise`
-# > removes most of the first and `DiceHead` removes the second, and the gradients do not change.
+# > **Takeaway.** A segmentation step has two large costs, the activations and the logits. Give
+# > `slabwise` the loss too, and it removes most of the first and all of the second. The gradients do
+# > not change.
 #
 # ## You can run this chapter on your own scan
 #
@@ -511,13 +519,70 @@ chapter.say(f"The prediction is {where(path)}.")
 # grid. The volumes of a 4D scan, such as T1 and T2, become the network's input channels.
 # [Special cases](../book/special_cases.md#scans-and-label-files) lists the files that are accepted.
 #
-# ## The two lines do not help in every case
+# ## It does not help in every case
 #
-# - **With two or three classes**, the logits are small, so `DiceHead` saves almost nothing.
-# - **With a very large volume**, the body's output sets a lower limit, because it is stored whole,
-#   and so is its gradient. At full size here, that is 2 × 16 × 18.75 MiB = 600 MiB, whatever the budget.
-# - **With a loss that needs all the logits at once**, such as a boundary loss or a topological loss,
-#   you cannot use `DiceHead`. You can still wrap the whole network in `slabwise`.
+# - **With two or three classes**, the logits are small, so passing the loss saves almost nothing.
+#   `slabwise` still saves most of the activations.
+# - **With a very small budget**, few activations can be stored, and the arithmetic rises steeply. The
+#   plan's first line says by how much.
+# - **With a loss that needs all the logits at once**, such as a topological loss, the logits are
+#   stored whole. The result is still right, and the plan says what that cost. The guide lists
+#   [the losses that run in slabs](../book/slabs.md#give-it-the-loss-too).
+#
+# ## The same fix works in nnU-Net, MONAI and Lightning
+#
+# **nnU-Net** needs no code. Tell it once where our trainer is, and then select that with `-tr`:
+#
+# ```bash
+# export nnUNet_extTrainer="$(torchdiet nnunet-trainers)"
+# nnUNetv2_train DATASET 3d_fullres 0 -tr nnUNetTrainerDiet
+# ```
+#
+# The trainer takes its budget from the GPU's free memory, and the training is the same. What it saves
+# can be used for prediction where torchdiet is not installed.
+# [nnU-Net in less memory](../book/nnunet.md) has the details.
+#
+# **In a MONAI script**, take the loss from `torchdiet.compat.monai`, since MONAI's own needs the whole
+# logits. Here `loader` is your `DataLoader`.
+#
+# ```python
+# import torch
+# import torchdiet
+# from monai.networks.nets import SegResNet
+# from torchdiet.compat.monai import DiceCELoss  # was: from monai.losses import DiceCELoss
+#
+# device = "cuda" if torch.cuda.is_available() else "cpu"
+# net = SegResNet(in_channels=1, out_channels=14).to(device)
+# model = torchdiet.slabwise(net, loss=DiceCELoss(softmax=True, to_onehot_y=True))
+# optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4)
+#
+# for batch in loader:
+#     loss = model(batch["image"].to(device), target=batch["label"].to(device))
+#     loss.backward()
+#     optimizer.step()
+#     optimizer.zero_grad()
+# ```
+#
+# **In Lightning**, wrap the network in `__init__`. Its checkpoints keep the same keys.
+#
+# ```python
+# import lightning
+# import torch
+# import torchdiet
+#
+#
+# class Segmenter(lightning.LightningModule):
+#     def __init__(self, net):
+#         super().__init__()
+#         self.net = torchdiet.slabwise(net, loss=torchdiet.DiceLoss(lambda_ce=1.0))
+#
+#     def training_step(self, batch):
+#         scan, labels = batch
+#         return self.net(scan, target=labels)
+#
+#     def configure_optimizers(self):
+#         return torch.optim.Adam(self.parameters())
+# ```
 #
 # ## Exercises
 #
@@ -545,7 +610,7 @@ print("Predicted peak:", format_bytes(mine.peak_bytes))
 # [workspace](../book/glossary.md#workspace) of convolutions. The
 # network still stores 3.8 GiB. The loss now holds two large tensors in place of five: the
 # logits and their gradient, which take 2 × 117 × 18.75 MiB = 4.3 GiB. That makes a little over 8 GiB, and
-# nothing in the network is recomputed. You need `DiceHead` and `slabwise` when the GPU is smaller, or
+# nothing in the network is recomputed. You need `slabwise` when the GPU is smaller, or
 # when the volume, the batch or the number of classes is larger.
 #
 # </details>
@@ -569,7 +634,7 @@ chapter.check_bytes(
 )
 
 # %% [markdown]
-# **2.** How much memory would a step need with 1000 classes the usual way, and how much with `Ours`?
+# **2.** How much memory would a step need with 1000 classes the usual way, and how much in slabs?
 # Work out the first from the count above before you run the cell.
 
 # %%
@@ -581,19 +646,16 @@ print("Predicted peak:", format_bytes(mine.peak_bytes))
 # <details><summary>Answer</summary>
 #
 # The usual way needs five more channels for each class, so it needs
-# (13 × 16 + 5 × 1000) × 18.75 MiB = 95 GiB. `Ours` never stores the logits, so more classes add little
-# memory. They do add time, since every logit must still be computed. This prediction can even be
-# lower than the peak that we measured above, because it sets no budget, and it leaves out workspace
-# and Adam's state.
+# (13 × 16 + 5 × 1000) × 18.75 MiB = 95 GiB. `slabwise` never stores the logits, so more classes add little
+# memory. They do add time, since every logit must still be computed. This prediction sets no
+# budget, so `slabwise` takes only the savings that cost little time.
 #
 # </details>
 
 # %% cellView="form" jupyter={"source_hidden": true, "outputs_hidden": true} tags=["solution"]
 # @title Solution
-plain, lean = (
-    torchdiet.estimate(way(many), volume, classes).peak_bytes
-    for way in (Usual, Ours)
-)
+plain = torchdiet.estimate(Usual(many), volume, classes).peak_bytes
+lean = torchdiet.estimate(in_slabs(many), volume, target=classes).peak_bytes
 print(f"Predicted peaks: usual {format_bytes(plain)}, ours {format_bytes(lean)}")
 chapter.check(
     "With 1000 classes, our step needs less than 3.5 GiB and the usual step over 80 GiB",
@@ -613,7 +675,7 @@ chapter.check(
 # - [nnU-Net](https://github.com/MIC-DKFZ/nnUNet) shows the usual alternative, which is to train on patches
 #   of the volume.
 # - [Cut Cross-Entropy](https://arxiv.org/abs/2411.09009), by Wijmans and colleagues, avoids storing
-#   the logits of a language model, as `DiceHead` does for a volume.
+#   the logits of a language model, as we do for a volume.
 
 # %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
 # @title List the checked claims

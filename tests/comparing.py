@@ -16,9 +16,9 @@ from torchdiet.slabs.plan.report import whole_operations
 from torchdiet.slabs.steps import Program, StorePolicy, steps_of
 
 
-def least_budget(model, x):
+def least_budget(model, x, loss=None, **keywords):
     with pytest.raises(ValueError, match="the least that can") as refusal:
-        slabwise(model, budget=1).plan(x)
+        slabwise(model, loss=loss, budget=1).plan(x, **keywords)
     return refusal.value.least_bytes
 
 

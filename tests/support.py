@@ -66,7 +66,7 @@ def run_python(code):
     return done.stdout.strip()
 
 
-def run_on_two_ranks(script):
+def run_on_two_ranks(script, *arguments):
     """Run a script under torchrun, and return what both ranks printed."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -75,7 +75,7 @@ def run_on_two_ranks(script):
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     done = subprocess.run(
-        [*torchrun, script],
+        [*torchrun, script, *arguments],
         env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,

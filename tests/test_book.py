@@ -73,6 +73,7 @@ def test_the_examples_run(page, capsys):
 
 
 def test_the_benchmarks_page_and_the_guide_show_the_results_file():
-    page, results = report.PAGE.read_text() + report.GUIDE.read_text(), report.load()
+    page = "".join(path.read_text() for path in (report.PAGE, *report.GUIDES))
+    results = report.load()
     assert report.render(page, results) == page
     assert set(re.findall(r"<!-- ([\w-]+) -->", page)) == {*results["suites"], "end"}

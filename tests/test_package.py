@@ -22,7 +22,7 @@ def test_importing_loads_no_heavy_dependency():
         "import sys, torchdiet.compat.monai, torchdiet.compat.nnunet; print(*sys.modules)"
     ).split()
     heavy = {"numba", "matplotlib", "nibabel", "IPython", "triton", "papermill", "torch._dynamo"}
-    heavy |= {"monai", "nnunetv2"}
+    heavy |= {"monai", "nnunetv2", "lightning"}
     assert not heavy & set(loaded)
 
 

@@ -42,6 +42,17 @@ jobs:
           python-version: "3.12"
       - run: bash .ci/installs
 
+  integrations:
+    name: nnU-Net and Lightning
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: bash .ci/integrations
+
   newest:
     name: The newest torch
     runs-on: ubuntu-latest

@@ -4,6 +4,7 @@ The names in `__all__` are the public API. Everything else may change between re
 
     dice/, compat/   the Dice loss, and drop-in versions of MONAI's and nnU-Net's
     slabs/           `slabwise`, which trains a 3D network a few slices at a time
+    integrations/    a trainer that does so for nnU-Net
     leaks/           finding what grows from step to step, and what holds it
     measure/         measuring, predicting and limiting memory, and timing
     editing/         `edit`, for many small writes to a large tensor

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchdiet import __version__
+from torchdiet.integrations import NNUNET_TRAINERS
 from torchdiet.lab.record import PROFILES
 from torchdiet.measure.devices import counted_device
 from torchdiet.publish import BuildError, Terminated, UsageError
@@ -87,6 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     leaks.add_argument("script", help="a Python file")
     leaks.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's arguments")
+
+    add_command("nnunet-trainers", help="print the folder to name in nnUNet_extTrainer")
     return parser
 
 
@@ -133,6 +136,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal's number if a signal stopped it. `leaks` has codes of its own.
     """
     options = _parser().parse_args(arguments)
+    if options.command == "nnunet-trainers":
+        print(NNUNET_TRAINERS)
+        return 0
     try:
         return _leaks(options) if options.command == "leaks" else _publish(options)
     except (UsageError, BuildError, OSError) as error:

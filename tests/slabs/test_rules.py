@@ -13,6 +13,7 @@ from torchdiet.slabs.geometry import channels_last, cut
 from torchdiet.slabs.plan.workspace import sizes_of
 from torchdiet.slabs.protocols import Rule, SlabInputs
 from torchdiet.slabs.rules.moments import Moments
+from torchdiet.slabs.rules.slab_sums import SlabSums
 from torchdiet.slabs.rules.sums import Sum
 from torchdiet.slabs.steps import Program, StorePolicy, steps_of
 from torchdiet.slabs.sweep import Compute
@@ -122,7 +123,8 @@ def input_for(layer, batch, sides, dtype=torch.float32):
 def test_every_rule_has_a_layer_here():
     layers = [make() for make in LAYERS.values()]
     graphs = [graph_of(layer, input_for(layer, 1, (12, 8, 8))) for layer in layers]
-    assert {type(op.rule) for graph in graphs for op in graph.slab_ops} == subclasses(Rule)
+    found = {type(op.rule) for graph in graphs for op in graph.slab_ops}
+    assert found == subclasses(Rule) - subclasses(SlabSums)  # `test_losses.py` has those
 
 
 def slabs_of(layer, x):

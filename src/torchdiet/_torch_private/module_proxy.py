@@ -60,8 +60,13 @@ class ModuleProxy(nn.Module):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._model._apply(*args, **kwargs)
+        for module in (self._model, *self._moved_along()):
+            module._apply(*args, **kwargs)
         return self
+
+    def _moved_along(self) -> list[nn.Module]:
+        """Other modules that `.to`, `.cuda` and the like apply to."""
+        return []
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.state_dict(*args, **kwargs)

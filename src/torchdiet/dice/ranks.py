@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class _AllReduce(torch.autograd.Function):
+class AllReduce(torch.autograd.Function):
     """The sum over all ranks. Its backward is also a sum, as every rank's loss uses the total.
 
     With the same loss on all W ranks, each rank gets W times the gradient of its own samples.
@@ -23,7 +23,7 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllReduce.forward(ctx, gradient, ctx.group), None
+        return AllReduce.forward(ctx, gradient, ctx.group), None
 
 
 def add_over_ranks(tensor: Tensor, group: Any) -> Tensor:
@@ -33,4 +33,4 @@ def add_over_ranks(tensor: Tensor, group: Any) -> Tensor:
     """
     if group is False or group is None or not (dist.is_available() and dist.is_initialized()):
         return tensor
-    return _AllReduce.apply(tensor, None if group is True else group)
+    return AllReduce.apply(tensor, None if group is True else group)

@@ -14,7 +14,10 @@ from torchdiet.dice.transforms import is_wrapped
 def _resized(volume: Tensor, sides: Sequence[int]) -> Tensor:
     """Resize the last axes as "nearest-exact" interpolation does, but for a tensor of any type."""
     for axis, side in enumerate(sides, start=volume.ndim - len(sides)):
-        if (old := volume.shape[axis]) != side:
+        step, remainder = divmod(old := volume.shape[axis], side)
+        if not remainder:  # the usual case needs no copy
+            volume = volume[(*[slice(None)] * axis, slice(step // 2, None, step))]
+        else:
             centres = (2 * torch.arange(side, device=volume.device) + 1) * old // (2 * side)
             volume = volume.index_select(axis, centres)
     return volume

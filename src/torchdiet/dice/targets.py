@@ -106,6 +106,11 @@ def check_values(task: Task, like: Tensor, n_classes: int) -> None:
         check_labels(task.target, end, task.ignore_index, f"the regions end at label {end - 1}")
 
 
+def check_scratch_bytes(target: Tensor) -> int:
+    """An upper bound on the temporary memory of `check_values`: four int64 copies of a piece."""
+    return 4 * torch.long.itemsize * min(target.numel(), CPU_PIECE if target.is_cpu else GPU_PIECE)
+
+
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     for box in boxes(tensor.shape, CPU_PIECE if tensor.is_cpu else GPU_PIECE):
         # Widen first: in uint8, an ignore_index of -100 would wrap round and match label 156.

@@ -18,6 +18,8 @@ GPU_CHUNK, SMALLEST_GPU_CHUNK, _GPU_CHUNKS = 2**26, 2**24, 8
 # guess at the size below which a kernel takes no longer than its launch.
 _HEAD_FLOATS_PER_VOXEL, _SMALLEST_HEAD_CHUNK = 64, 2**22
 _HEAD_LABEL_FLOATS = 8  # a rough allowance for a voxel's label and the values looked up with it
+# The most copies of a chunk's logits that a back end holds, and the most floats for each label.
+_MOST_COPIES, _MOST_LABEL_FLOATS = 7, 32
 
 
 def all_classes(box: Box) -> Box:
@@ -65,6 +67,14 @@ def head_boxes(features: Tensor, n_classes: int, copies: int) -> Iterator[Box]:
     floor = min(SMALLEST_GPU_CHUNK, _HEAD_FLOATS_PER_VOXEL * batch * math.prod(sides))
     elements = min(GPU_CHUNK, max(_SMALLEST_HEAD_CHUNK, floor, features.numel()))
     return boxes((batch, *sides), max(1, elements // floats))
+
+
+def scratch_floats(voxels: int, n_classes: int, n_features: int, is_cpu: bool) -> int:
+    """An upper bound on any back end's temporary memory, in floats. Logits have no features."""
+    total = voxels * (_MOST_COPIES * n_classes + 2 * n_features + _MOST_LABEL_FLOATS)
+    if is_cpu:
+        return min(total, _MOST_COPIES * CPU_CHUNK)
+    return min(total, 2 * max(gpu_chunk(total), min(GPU_CHUNK, voxels * n_features)))
 
 
 def has_one_voxel_stride(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ of a `slabwise` model has three stages, which `driver.py` runs in one short func
     rules/         how each kind of operation is computed in slabs; a new rule goes here
     protocols.py   `Rule` and `Reduction`, which are all that stages 2 and 3 know of the rules
     graph.py       what the trace produces, made of the nodes in `nodes.py`
+    order.py       the order in which those nodes run
     steps.py       the list of steps that the planner prices and the executor runs
     sweep.py       what one step does for each slab
     geometry.py    where a slab lies in its volume
@@ -25,7 +26,7 @@ Glossary:
     slab op       An operation that has a rule, and so can be computed in slabs.
     opaque op     Any other operation. It is computed whole, under ordinary autograd.
     plain form    The opaque op that a slab op would be without its rule.
-    reduction     A small result, such as a norm's mean, that is accumulated from slabs.
+    reduction     A small result that is accumulated from slabs, such as a norm's mean or a loss.
     sweep         One pass along a volume, slab by slab, in forward or in backward.
     store policy  Which slab ops get a whole tensor for their values, and which for their gradients.
     graph break   A line of the model that needs values, so that the graph so far must be computed.

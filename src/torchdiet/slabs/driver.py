@@ -9,24 +9,26 @@ from torchdiet.slabs.execute.run_steps import execute
 from torchdiet.slabs.geometry import Span, cut
 from torchdiet.slabs.plan import Plan, Planner
 from torchdiet.slabs.trace.pending import Segment
-from torchdiet.slabs.trace.tracer import trace
+from torchdiet.slabs.trace.tracer import Loss, trace
 
 
-def run(model: nn.Module, planner: Planner, inputs: Any, *, plan_only: bool) -> tuple[Any, Plan]:
-    """Call the model on `(args, kwargs)` in slabs. Returns its output and its plan."""
-    total = Plan(0, planner.budget, (), is_plain=True)
+def run(
+    model: nn.Module, planner: Planner, inputs: Any, loss: Loss | None, *, plan_only: bool
+) -> tuple[Any, Plan]:
+    """Call the model on `(args, kwargs)` in slabs. Returns its output or its loss, and its plan."""
+    total = Plan(0, planner.budget, (), is_plain=True, _has_loss=loss is not None)
 
     def plan_and_execute(segment: Segment) -> int:
         nonlocal total
-        graph, given, resident_bytes, parameters, breaks, is_last, deliver = segment
-        program, plan = planner.plan(graph, resident_bytes, parameters, is_last)
+        graph, given, resident_bytes, parameters, breaks, later_bytes, deliver = segment
+        program, plan = planner.plan(graph, resident_bytes, parameters, later_bytes)
         total = total.followed_by(Plan(0, None, breaks, is_plain=True)).followed_by(plan)
-        if not (plan_only and is_last):  # before a graph break, the model needs values to go on
+        if later_bytes or not plan_only:  # before a graph break, the model needs values to go on
             is_fake = any(isinstance(tensor, FakeTensor) for tensor in given.values())
             execute(program, given, deliver, _sample_of_slabs if is_fake else cut)
         return program.saved_bytes()
 
-    output = trace(model, inputs, plan_and_execute, dry_run=plan_only)
+    output = trace(model, inputs, plan_and_execute, dry_run=plan_only, loss=loss)
     return output, total
 
 

@@ -1,13 +1,17 @@
 """What a forward pass is going to compute."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 import torch
 
 from torchdiet.display.units import format_shape
 from torchdiet.slabs.nodes import Node, OpaqueOp, ReductionOp, SlabOp, copy_of, needed_by
+from torchdiet.slabs.order import running_order
+
+LOSS_LAYER = "loss"  # the layer to which the operations of a wrapper's loss are attributed
 
 
 class WholeOperation(NamedTuple):
@@ -19,7 +23,7 @@ class WholeOperation(NamedTuple):
 
 
 class Graph:
-    """The nodes that `results` and `effects` depend on, in the order of the model's code.
+    """The nodes that `results` and `effects` depend on, in the order in which they will run.
 
     Args:
         results: The nodes of tensors that the model or its hooks still hold.
@@ -35,7 +39,10 @@ class Graph:
         self, results: Iterable[Node], effects: Sequence[Node], device: torch.device
     ) -> None:
         self.results, self.effects, self.device = set(results), list(effects), device
-        self.nodes = needed_by([*self.results, *effects])
+        nodes = needed_by([*self.results, *effects])
+        if _fuse(nodes, self.results):
+            nodes = needed_by([*self.results, *effects])
+        self.nodes = running_order(nodes, effects)
         # Hooks and `autograd.grad` must see a result's whole gradient. The part that comes through
         # a reduction is added inside the sweep, out of their sight, so a copy is reduced instead.
         reductions = [node for node in self.nodes if isinstance(node, ReductionOp)]
@@ -130,3 +137,16 @@ class Graph:
             inputs = ", ".join(names[other] for other in node.volumes + node.operands)
             lines.append(f"{name}: {format_shape(node.like.shape)} = {node.kind()}({inputs})")
         return "\n".join(lines)
+
+
+def _fuse(nodes: Sequence[Node], results: Set[Node]) -> bool:
+    """Point reductions at the fused forms of their ops, where that is allowed. Says if any was."""
+    readers = Counter(other for node in nodes for other in (*node.operands, *node.volumes))
+    found = False
+    for node in nodes:
+        op = node.volumes[0] if isinstance(node, ReductionOp) else None
+        if not (isinstance(op, SlabOp) and op.fused):
+            continue
+        if readers[op.volumes[0]] == 1 and op.volumes[0] not in results:
+            node.volumes, found = (op.fused,), True
+    return found

@@ -57,10 +57,17 @@ class Node:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SlabOp(Node):
-    """A volume that its rule can compute a slab at a time."""
+    """A volume that its rule can compute a slab at a time.
+
+    Attributes:
+        is_reduced: Whether a `ReductionOp` reads it.
+        fused: An op that does the work of this one and of its first volume together. It takes this
+            one's place if nothing else needs that volume.
+    """
 
     rule: Rule
-    is_reduced: bool = False  # whether a `ReductionOp` reads it
+    is_reduced: bool = False
+    fused: "SlabOp | None" = None
 
     def kind(self) -> str:
         return type(self.rule).__name__
@@ -91,6 +98,8 @@ class OpaqueOp(Node):
         is_view: Whether its result lies in the memory of its first operand.
         in_place: For an in-place call, `function` modifies a copy of the first operand, since
             sweeps may read the old values. This one modifies the operand itself.
+        is_check: Whether it only checks its operands, and so runs as early as it can.
+        is_collective: Whether it waits for other ranks, and so runs as late as it can.
     """
 
     function: Callable[..., Any]
@@ -99,6 +108,8 @@ class OpaqueOp(Node):
     launches: Launches = Launches(1, 2)  # noqa: RUF009
     is_view: bool = False
     in_place: Callable[..., Any] | None = None
+    is_check: bool = False
+    is_collective: bool = False
 
     def kind(self) -> str:
         return f"opaque {self.name}".strip()

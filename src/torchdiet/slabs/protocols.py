@@ -95,7 +95,11 @@ class Rule:
             will do. Every rule must set it, because 0 means that the result is the input itself,
             and so takes no memory.
         multiply_adds: The multiply-adds for each element of its result.
+        backward_work: The work of its backward, as a multiple of its forward's. It is 2 where
+            backward finds the input's gradient and the weight's.
         launches: The kernels that it starts for each slab.
+        summed: For a loss, a meta tensor like the output that it adds up. The result then holds
+            only the sums of each slab, and the inputs are not cast to its type.
         worth_storing: Whether the planner should consider storing its result whole.
         can_skip_forward: Whether `compute` can record its backward without computing its result.
         allows_overwrite: Whether the only reader of its result may overwrite that result. It must
@@ -106,7 +110,9 @@ class Rule:
 
     passes = 0.0
     multiply_adds = 0.0
+    backward_work = 2
     launches = Launches(0, 0)
+    summed: Tensor | None = None
     worth_storing = False
     can_skip_forward = False
     allows_overwrite = False

@@ -1,5 +1,7 @@
 """`slabwise`: the same model in a fraction of the memory."""
 
+import inspect
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -12,6 +14,7 @@ from torchdiet._torch_private.pytree import map_tensors, tensors_in
 from torchdiet.display.units import format_bytes, parse_bytes
 from torchdiet.slabs import driver
 from torchdiet.slabs.plan import Plan, Planner
+from torchdiet.slabs.trace.tracer import Loss
 
 _tracing = ContextVar("tracing", default=False)
 
@@ -20,15 +23,22 @@ class Slabwise(ModuleProxy):
     """What `slabwise` returns. It has the attributes, submodules and state of the model."""
 
     _planner: Planner
+    _wrapper_loss: Callable[..., Any] | None = None  # a pickle from version 0.1 has none
 
-    def __init__(self, model: nn.Module, budget: int | None) -> None:
+    def __init__(
+        self, model: nn.Module, budget: int | None, loss: Callable[..., Any] | None = None
+    ) -> None:
         super().__init__(model)
-        vars(self)["_planner"] = Planner(budget)
+        vars(self).update(_planner=Planner(budget), _wrapper_loss=loss)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the model in slabs. While it is being exported, call the plain model."""
+        """Call the model in slabs. While it is being exported, call the plain model.
+
+        If the wrapper has a loss and the call has a `target`, it returns `loss(output, target)`.
+        Keywords that the model's `forward` does not take, such as `mask`, then go to the loss.
+        """
         if is_exporting():
-            return self._model(*args, **kwargs)
+            return self._plain(args, kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._forward)(args, kwargs)
         return self._forward(args, kwargs)
@@ -37,29 +47,52 @@ class Slabwise(ModuleProxy):
         if is_fx_symbolic_tracing():
             _refuse("torch.fx")
         if _tracing.get():  # inside another slabwise model, whose plan covers this one
-            return self._model(*args, **kwargs)
-        output = self._run(args, kwargs, plan_only=False)[0]
-        return _with_subclass_of(tensors_in((args, kwargs)), output)
+            return self._plain(args, kwargs)
+        kwargs, loss = self._split(kwargs)
+        result = self._run(args, kwargs, loss, plan_only=False)[0]
+        return result if loss else _with_subclass_of(tensors_in((args, kwargs)), result)
+
+    def _plain(self, args: Any, kwargs: Any) -> Any:
+        kwargs, loss = self._split(kwargs)
+        output = self._model(*args, **kwargs)
+        return loss.of(output) if loss else output
+
+    def _split(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Loss | None]:
+        """The keywords for the model, and the call of the loss if there is to be one."""
+        if self._wrapper_loss is None:
+            return kwargs, None
+        kwargs = dict(kwargs)
+        if (target := kwargs.pop("target", None)) is None:
+            return kwargs, None
+        parameters = inspect.signature(self._model.forward).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        others = [] if takes_any else [name for name in kwargs if name not in parameters]
+        keywords = {name: kwargs.pop(name) for name in others}
+        return kwargs, Loss(self._wrapper_loss, target, keywords)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these inputs, in the present training, gradient and autocast modes.
 
-        Meta tensors will do. The model's buffers and attributes and the random state stay as they
-        are. But forward hooks run, and what they keep outside the model is a meta tensor.
+        It takes the arguments of a call, with `target` if the loss is to count. Meta tensors will
+        do. The model's buffers and attributes and the random state stay as they are. But forward
+        hooks run, and what they keep outside the model is a meta tensor.
 
         Raises:
             BudgetError: If the budget cannot be met. Its `least_bytes` is the least that can.
         """
         devices = {p.device for p in self._model.parameters() if p.device.type in ("cuda", "mps")}
         with torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cuda")):
-            return self._run(args, kwargs, plan_only=True)[1]
+            return self._run(args, *self._split(kwargs), plan_only=True)[1]
 
-    def _run(self, args: Any, kwargs: Any, plan_only: bool) -> tuple[Any, Plan]:
+    def _run(self, args: Any, kwargs: Any, loss: Loss | None, plan_only: bool) -> tuple[Any, Plan]:
         token = _tracing.set(True)
         try:
-            return driver.run(self._model, self._planner, (args, kwargs), plan_only=plan_only)
+            return driver.run(self._model, self._planner, (args, kwargs), loss, plan_only=plan_only)
         finally:
             _tracing.reset(token)
+
+    def _moved_along(self) -> list[nn.Module]:
+        return [self._wrapper_loss] if isinstance(self._wrapper_loss, nn.Module) else []
 
     def __prepare_scriptable__(self) -> NoReturn:
         # If this returned the plain model, PyTorch would put that into the user's parent module.
@@ -67,10 +100,13 @@ class Slabwise(ModuleProxy):
 
     def __repr__(self) -> str:
         budget = self._planner.budget
-        return f"slabwise({self._model!r}, budget={budget and format_bytes(budget)})"
+        loss = "" if self._wrapper_loss is None else f", loss={self._wrapper_loss!r}"
+        return f"slabwise({self._model!r}{loss}, budget={budget and format_bytes(budget)})"
 
 
-def slabwise(model: nn.Module, *, budget: int | str | None = None) -> Slabwise:
+def slabwise(
+    model: nn.Module, *, loss: Callable[..., Any] | None = None, budget: int | str | None = None
+) -> Slabwise:
     """Run a 2D or 3D network a slab of slices at a time, with the same results in far less memory.
 
     Outputs, gradients and running statistics are the model's own, up to rounding. The wrapper
@@ -81,10 +117,14 @@ def slabwise(model: nn.Module, *, budget: int | str | None = None) -> Slabwise:
     Args:
         model: A module that takes a (B, C, D, H, W) volume or a (B, C, H, W) image, among any other
             arguments.
+        loss: With this, `wrapper(x, target=labels)` returns `loss(model(x), labels)`, and
+            `wrapper(x)` still returns the output. The output is never stored whole for our losses
+            and drop-ins, cross-entropy, or the mean squared or absolute error. Any other loss gives
+            the right result too. A loss's own parameters are not among the wrapper's.
         budget: Bytes, or text such as "4GiB", for parameters, their gradients, inputs,
-            activations, outputs and workspace. The loss and optimizer state are extra. Without
-            a budget, it takes the savings that cost little time. On a GPU it may recompute more
-            than on a CPU, in order to launch fewer kernels.
+            activations, outputs and workspace, and for `loss` and its target. Optimizer state is
+            extra. Without a budget, it takes the savings that cost little time. On a GPU it may
+            recompute more than on a CPU, in order to launch fewer kernels.
 
     Returns:
         A module to call in place of `model`, with the same arguments. Its `plan` method takes
@@ -93,16 +133,18 @@ def slabwise(model: nn.Module, *, budget: int | str | None = None) -> Slabwise:
     Raises:
         TypeError: If `model` is not an `nn.Module`, or is TorchScript, `DataParallel` or
             `DistributedDataParallel`. Write `DistributedDataParallel(slabwise(model))` instead.
+            Also if `loss` cannot be called.
         ValueError: If `budget` is not an amount of memory. Calling the returned module raises it
             too, if no argument has four or five axes.
         BudgetError: When the returned module is called, if the budget is too small for the input.
             Its `least_bytes` is the smallest budget that can be met.
 
     Example:
-        >>> model = slabwise(torchdiet.UNet3d(1, 2, width=8), budget="64MiB")
-        >>> volume = torch.randn(1, 1, 96, 32, 32)
-        >>> model(volume).mean().backward()
-        >>> model.plan(volume).peak_bytes <= 64 * 2**20
+        >>> net = torchdiet.UNet3d(1, 100, width=8)
+        >>> model = slabwise(net, loss=torchdiet.DiceLoss(), budget="64MiB")
+        >>> volume, labels = torch.randn(1, 1, 96, 32, 32), torch.randint(100, (1, 96, 32, 32))
+        >>> model(volume, target=labels).backward()
+        >>> model.plan(volume, target=labels).peak_bytes <= 64 * 2**20
         True
     """
     if not isinstance(model, nn.Module):
@@ -111,7 +153,11 @@ def slabwise(model: nn.Module, *, budget: int | str | None = None) -> Slabwise:
         raise TypeError("slabwise cannot follow TorchScript; wrap the model as it was before that")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise TypeError("wrap in the other order: DistributedDataParallel(slabwise(model))")
-    return Slabwise(unwrap(model), None if budget is None else parse_bytes(budget))
+    if isinstance(loss, type):
+        raise TypeError(f"loss is the class {loss.__name__}; pass {loss.__name__}() instead")
+    if not (loss is None or callable(loss)):
+        raise TypeError(f"loss must be a function or a module, not a {type(loss).__name__}")
+    return Slabwise(unwrap(model), None if budget is None else parse_bytes(budget), loss)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

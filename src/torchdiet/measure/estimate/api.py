@@ -17,7 +17,7 @@ from torchdiet.display.tables import PrintsAsTable, Table
 from torchdiet.display.units import format_bytes
 from torchdiet.measure.devices import DeviceLike, resolve_device
 from torchdiet.measure.estimate.simulation import Simulation
-from torchdiet.measure.estimate.step import ModelStep
+from torchdiet.measure.estimate.step import ModelStep, own_loss
 from torchdiet.measure.module_state import refuse_lazy_parameters, restoring_used_modules
 from torchdiet.measure.timeline import Timeline, describe_peak, plot_timeline
 
@@ -125,7 +125,7 @@ def estimate(
     Args:
         model: A module, which may be wrapped by `slabwise`, or any function of tensors.
         *inputs: Its arguments. Only shapes and types matter, so `device="meta"` tensors will do.
-        target: The second argument of `loss`.
+        target: The second argument of `loss`, or of the loss that `slabwise` was given.
         loss: Called as `loss(output, target)`. Without it, backward starts from the output's sum.
         optimizer: Include its state and its update. The figure is then that of a second step,
             when the state already exists.
@@ -142,7 +142,7 @@ def estimate(
         >>> estimate(torch.nn.Conv3d(1, 32, 3, padding=1), volume).peak_bytes // 2**30
         2
     """
-    if target is not None and loss is None:
+    if target is not None and loss is None and own_loss(model) is None:
         raise ValueError(
             "target was given without a loss; pass loss=, called as loss(output, target)"
         )

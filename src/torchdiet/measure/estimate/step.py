@@ -34,7 +34,7 @@ class ModelStep:
         return [layer for module in self._all_modules() for layer in module.modules()]
 
     def _all_modules(self) -> list[nn.Module]:
-        return _modules_of(self.model) + _modules_of(self.loss)
+        return _modules_of(self.model) + _modules_of(self.loss or own_loss(self.model))
 
     def _groups(self) -> list[dict[str, Any]]:
         return self.optimizer.param_groups if self.optimizer else []
@@ -72,6 +72,8 @@ class ModelStep:
     def forward(self, simulation: Simulation) -> tuple[Any, Tensor | None]:
         """The model's output, and the loss if there is one."""
         simulation.attribution.part = "activations"
+        if self.target is not None and self.loss is None:
+            return None, self.model(*self.inputs, target=self.target)
         output = self.model(*self.inputs)
         simulation.attribution.part = "loss"
         return output, None if self.loss is None else self.loss(output, self.target)
@@ -99,6 +101,11 @@ class ModelStep:
                 )
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+
+def own_loss(model: object) -> Callable[..., Any] | None:
+    """The loss that `slabwise` was given, if the model is such a wrapper."""
+    return getattr(model, "_wrapper_loss", None)
 
 
 def _modules_of(function: object) -> list[nn.Module]:

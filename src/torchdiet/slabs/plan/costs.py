@@ -20,7 +20,6 @@ _PASSES_TO_COPY = 3  # a slab or a weight into another layout, or a slab into a 
 _PASSES_TO_FILL = 4  # a newly allocated whole tensor
 _PASSES_TO_STORE = 2  # a slab of the target, in forward
 _PASSES_TO_START_BACKWARD = 4  # reading or computing the gradient of a slab of the target
-_BACKWARD_OVER_FORWARD = 2  # backward finds two gradients, the input's and the weight's
 _SAMPLED_SLABS = 3  # the middle one, and one at each end
 _MOST_SLABS = 4096  # in one sweep; thinner slabs would save next to nothing, and take long
 
@@ -93,7 +92,7 @@ class WorkModel:
 
     def _of_computing(self, action: Compute) -> _Work:
         rule, sizes, speeds = action.node.rule, workspace.sizes_of(action, self.graph), self.speeds
-        times = (not action.gradient_only) + _BACKWARD_OVER_FORWARD * action.needs_gradient
+        times = (not action.gradient_only) + rule.backward_work * action.needs_gradient
         copied = rule.copied_bytes(sizes)  # written once and read once
         moved = (
             rule.passes * sizes.result * speeds.slowdown(max(sizes.result, sizes.inputs))

@@ -53,28 +53,28 @@ class Planner:
         return self  # plans depend on shapes alone, so copies of a model can share them
 
     def plan(
-        self, graph: Graph, resident_bytes: int, parameters: Set[Node], is_last: bool
+        self, graph: Graph, resident_bytes: int, parameters: Set[Node], later_bytes: float
     ) -> tuple[Program, Plan]:
         """The program for a graph, and its description for the user.
 
-        `resident_bytes` and `parameters` are as for `Scheduler`. A graph that is not the last of
-        its call takes as little of a budget as it can, since what follows it is not yet known.
-        If slabs would take no less than the plain model, the program is the plain model's.
+        `resident_bytes` and `parameters` are as for `Scheduler`. The graph leaves `later_bytes` of
+        a budget to the graphs that follow it, or else as much as it can. For the last graph that is
+        0. If slabs would take no less than the plain model, the program is the plain model's.
 
         Raises:
             BudgetError: If no plan meets the budget.
         """
-        key = graph.signature(), resident_bytes, is_last, cpu_kernel_settings()
+        key = graph.signature(), resident_bytes, later_bytes, cpu_kernel_settings()
         if (cached := self._cache.get(key)) is None:
             with no_collections():  # scanning the search's many small objects would take long
                 cached = self._cache.put(
-                    key, self._search(graph, resident_bytes, parameters, is_last)
+                    key, self._search(graph, resident_bytes, parameters, later_bytes)
                 )
         form = graph.plain() if cached.plan.is_plain else without_idle_slabs(graph)
         return cached.program(form), cached.plan
 
     def _search(
-        self, traced: Graph, resident_bytes: int, parameters: Set[Node], is_last: bool
+        self, traced: Graph, resident_bytes: int, parameters: Set[Node], later_bytes: float
     ) -> _CachedPlan:
         speeds = costs.CPU if traced.device.type == "cpu" else costs.GPU
         limit, tick, whole = self.budget, Progress(traced).tick, whole_operations(traced)
@@ -86,7 +86,7 @@ class Planner:
             schedule, limit = default_schedule(slabs)
             aim = limit
         else:
-            schedule = PolicySearch(slabs).within(aim := limit if is_last else 0)
+            schedule = PolicySearch(slabs).within(aim := int(max(limit - later_bytes, 0)))
         graph, unsliced = slabs.graph, plain.schedule(StorePolicy(frozenset(), frozenset()))
         room = math.inf if self.budget is None else aim
         if (
@@ -95,7 +95,7 @@ class Planner:
         ):
             graph, schedule = plain.graph, unsliced
         if self.budget is not None and schedule.least_bytes > limit:
-            raise budget_error(limit, schedule, graph, whole, is_last)
+            raise budget_error(limit, schedule, graph, whole, is_last=not later_bytes)
         chosen = schedule.chosen_costs(limit)
         pairs = zip(schedule.phases, chosen, strict=True)
         slices = {(phase.step.node, phase.backward): cost.thickness for phase, cost in pairs}

@@ -16,8 +16,8 @@ _LEAST_SHARE = 0.05  # a smaller part of the peak is not mentioned
 _RESIDENT = "parameters, their gradients and inputs", "use a smaller model or input"
 _OUTPUTS = (
     "outputs and their gradients",
-    "return fewer channels, as by giving the last convolution to DiceHead, and keep no activation "
-    "in a hook or an attribute",
+    "give slabwise a loss that it can stream, as in slabwise(net, loss=torchdiet.DiceLoss()), and "
+    "keep no activation in a hook or an attribute",
 )
 _WHOLE = "operations that are computed whole", "move those to a lower resolution"
 _STORED = (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchdiet.display.tables import PrintsAsTable, Table
 from torchdiet.display.units import MiB, format_bytes, format_shape
 from torchdiet.slabs.geometry import is_volume
-from torchdiet.slabs.graph import Graph, WholeOperation
+from torchdiet.slabs.graph import LOSS_LAYER, Graph, WholeOperation
 from torchdiet.slabs.nodes import Node, OpaqueOp, SlabOp
 from torchdiet.slabs.plan.costs import Cost
 from torchdiet.slabs.steps import Program, StorePolicy
@@ -44,7 +44,7 @@ class Plan(PrintsAsTable):
         budget_bytes: The budget, or None.
         work: The arithmetic in convolutions and linear layers, as a multiple of the plain model's.
         whole: For each operation that is computed whole, its `name`, its `layer`, and the
-            `nbytes` of the whole tensors that it needs.
+            `nbytes` of the whole tensors that it needs. The loss's layer is "loss".
         launches: About how many kernels a step starts on a GPU. For a model on a CPU it is 0.
         is_plain: Whether slabs would save next to nothing, so the model runs as the plain one does.
     """
@@ -56,6 +56,7 @@ class Plan(PrintsAsTable):
     _multiply_adds: tuple[float, float] = (0, 0)  # this plan's, and the plain model's
     launches: int = 0
     is_plain: bool = False
+    _has_loss: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Load a pickle. In one from version 0.1, `_multiply_adds` is called `_products`."""
@@ -77,6 +78,7 @@ class Plan(PrintsAsTable):
             (ours[0] + theirs[0], ours[1] + theirs[1]),
             self.launches + other.launches,
             self.is_plain and other.is_plain,
+            self._has_loss,
         )
 
     def _table(self) -> Table:
@@ -103,10 +105,22 @@ class Plan(PrintsAsTable):
         )
         if self.is_plain:
             title += " Slabs would save next to nothing here, so it runs as the plain model does."
+        elif self._has_loss:
+            title += f" {self._on_the_loss()}"
         if self.launches:
             title += f" It takes about {float(f'{self.launches:.2g}'):,.0f} kernel launches."
-        note = "Predicted from shapes; leaves out the loss, optimizer state and the CUDA context."
+        loss = "" if self._has_loss else "the loss, "
+        note = f"Predicted from shapes; leaves out {loss}optimizer state and the CUDA context."
         return Table(("Layer", "Shape", "Size", "Treatment"), rows, title, note)
+
+    def _on_the_loss(self) -> str:
+        if whole := [op for op in self.whole if op.layer == LOSS_LAYER]:
+            largest = max(whole, key=lambda op: op.nbytes)
+            return (
+                f"The loss needs up to {format_bytes(sum(op.nbytes for op in whole))} of whole "
+                f"tensors, above all for {largest.name}."
+            )
+        return "The loss is computed in slabs."
 
 
 def describe(plan: Plan, program: Program, policy: StorePolicy, costs: list[Cost]) -> Plan:
@@ -116,13 +130,17 @@ def describe(plan: Plan, program: Program, policy: StorePolicy, costs: list[Cost
         # Backward takes twice the arithmetic of forward.
         plain += op.rule.multiply_adds * op.like.numel() * (3 if op.requires_grad else 1)
         has_value, has_gradient = op in policy.values, op in policy.gradients
-        if op.rule.multiply_adds or has_value or has_gradient:
-            treatment = "stored" if has_value else "recomputed"
+        if op.rule.summed is not None:
+            like, treatment = op.rule.summed, "summed"
+        elif op.rule.multiply_adds or has_value or has_gradient:
+            like, treatment = op.like, "stored" if has_value else "recomputed"
             if op.requires_grad and has_gradient != has_value:
                 treatment += ", gradient " + ("whole" if has_gradient else "in slabs")
-            if slices := min(filter(None, program.thickness[op]), default=0):
-                treatment += f"; {slices} of {graph.length(op)} slices at a time"
-            rows.append(Row(op.layer, tuple(op.like.shape), op.nbytes, treatment))
+        else:
+            continue
+        if slices := min(filter(None, program.thickness[op]), default=0):
+            treatment += f"; {slices} of {graph.length(op)} slices at a time"
+        rows.append(Row(op.layer, tuple(like.shape), like.nbytes, treatment))
     work = sum(cost.multiply_adds for cost in costs), plain
     launches = 0 if graph.device.type == "cpu" else sum(cost.launches for cost in costs)
     is_plain = not graph.slab_ops

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torchdiet.slabs.geometry import Span
 from torchdiet.slabs.graph import Graph
-from torchdiet.slabs.nodes import Node
+from torchdiet.slabs.nodes import Node, SlabOp
 from torchdiet.slabs.protocols import SlabSizes
 from torchdiet.slabs.sweep import Compute, Read, Sink, Sweep
 
@@ -30,11 +30,10 @@ def is_copied(read: Read, graph: Graph) -> bool:
     return not (read.node.like.shape[0] == 1 and graph.is_internal(read.node))
 
 
-def _as_wide_as(node: Node, volume: Node) -> int:
+def _as_wide_as(node: SlabOp, volume: Node) -> int:
     """How many times larger an input becomes, if it is cast to the wider type of the result."""
-    return (
-        max(1, node.like.itemsize // volume.like.itemsize) if volume.like.is_floating_point() else 1
-    )
+    is_cast = volume.like.is_floating_point() and node.rule.summed is None
+    return max(1, node.like.itemsize // volume.like.itemsize) if is_cast else 1
 
 
 def sizes_of(action: Compute, graph: Graph) -> SlabSizes:

@@ -14,6 +14,9 @@ Each module holds a `Rule`, and beside it the torch functions that are lowered t
     padding.py                  `pad`
     interpolation.py            `interpolate`
     norms.py                    batch, group and instance norm, with a `Reduction` in `moments.py`
+    slab_sums.py                a loss as the sum of its slabs' sums, which the next two use
+    dice.py                     the sums of the Dice losses and of `DiceHead`
+    cross_entropy.py            `cross_entropy` and `nll_loss`
 
 `lowering.py` and `sliding_window.py` are what they share.
 
@@ -30,6 +33,8 @@ add a rule:
 from torchdiet.slabs.rules import (  # noqa: F401  (importing a module registers its functions)
     along_axes,
     convolution,
+    cross_entropy,
+    dice,
     dropout,
     elementwise,
     interpolation,

@@ -17,6 +17,10 @@ from torchdiet.slabs.protocols import Rule
 from torchdiet.slabs.rules.lowering import Call, lowers, named, nodes_in
 from torchdiet.slabs.rules.slicewise import slicewise
 
+ELEMENTWISE_LOSSES = named(
+    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits", [F]
+)
+
 
 # `repeat` qualifies too, so long as it leaves the length of the axis that is cut as it is.
 @lowers(*named("zeros_like ones_like full_like repeat tile"))
@@ -59,6 +63,11 @@ def elementwise(call: Call, *args: Any, **kwargs: Any) -> Node | None:
         rule.in_place = functools.partial(F.leaky_relu_, negative_slope=slope)
     rule.can_overwrite = rule.in_place is not None
     return node
+
+
+@lowers(*ELEMENTWISE_LOSSES)
+def _unreduced_loss(call: Call, *args: Any, **kwargs: Any) -> Node | None:
+    return elementwise(call, *args, **kwargs) if call.like.ndim else None
 
 
 @functools.cache

@@ -51,6 +51,7 @@ class Call:
     index: int = 0
     autocast: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     is_in_place: bool = False
+    device: torch.device = None  # type: ignore[assignment]
     geometry: Geometry = None  # type: ignore[assignment]
     has_effect: bool = False
 
@@ -65,6 +66,14 @@ class Call:
             return node.geometry
         is_like_input = is_volume(node.like) and node.like.ndim == len(self.default.order)
         return self.default if is_like_input else None
+
+    def spatial_geometry_of(self, node: Node) -> Geometry:
+        """How to cut a (B, C, ...) tensor so that its batch and its channels come first."""
+        geometry = self.geometry_of(node)
+        if geometry is None or geometry.axis < AXIS:
+            return Geometry.of(node.like.shape)
+        is_in_order = geometry.order[:AXIS] == (0, 1)
+        return geometry if is_in_order else Geometry.along(geometry.axis, node.like.ndim)
 
     def volume(self, node: Node, geometry: Geometry) -> Node:
         """The node, or one with the same values, in this geometry."""
@@ -132,16 +141,12 @@ def lowers_spatial(*functions: Any, ndim: int = 0) -> Callable[[Decorated], Deco
 
     def register(lowering: Decorated) -> Decorated:
         def with_geometry(call: Call, input: Node, *args: Any, **kwargs: Any) -> Node | None:
-            like, geometry = input.like, call.geometry_of(input)
+            like = input.like
             is_supported = like.is_floating_point() and like.ndim == (ndim or like.ndim)
             if not (is_supported and is_volume(like) and is_volume(call.like)):
                 return None
-            if geometry is None or geometry.axis < AXIS:
-                geometry = Geometry.of(like.shape)
-            elif geometry.order[:AXIS] != (0, 1):
-                geometry = Geometry.along(geometry.axis, like.ndim)
-            call.geometry = geometry
-            return lower(lowering, call, (call.volume(input, geometry), *args), kwargs)
+            call.geometry = call.spatial_geometry_of(input)
+            return lower(lowering, call, (call.volume(input, call.geometry), *args), kwargs)
 
         lowers(*functions)(with_geometry)
         return lowering

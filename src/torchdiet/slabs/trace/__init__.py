@@ -5,6 +5,7 @@
     fake_run.py         finds what a call does, by making it on fake tensors
     watcher.py          watches that fake call's operators, for its memory and its kind
     decompositions.py   rewrites functions, such as dropout, in terms of others that have rules
+    losses.py           makes nodes for a loss's check of its labels, and for its sum over ranks
     deferred_call.py    turns a call into nodes, through its rule if it has one
     lazy.py             the tensors that the model gets back from a deferred call
     pending.py          the nodes so far, which become a graph

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchdiet.slabs.geometry import AXIS, Geometry
 from torchdiet.slabs.nodes import SlabOp
 from torchdiet.slabs.rules import dropout
+from torchdiet.slabs.rules.elementwise import ELEMENTWISE_LOSSES
 from torchdiet.slabs.rules.lowering import accepts, named
 from torchdiet.slabs.trace.lazy import Lazy
 
@@ -126,6 +127,27 @@ def _pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor | None:
     blocks = input.reshape(batch, -1, height // n, n, width // n, n).permute(0, 1, 3, 5, 2, 4)
     return blocks.reshape(batch, -1, height // n, width // n).clone()
 
+
+def _mean_or_sum(function: Any, divides_by_weights: bool) -> None:
+    """Register a loss that has a term for each element, as those terms and their mean or sum."""
+
+    @_decomposes(function)
+    def decomposition(input: Tensor, target: Tensor, reduction: str, **options: Any) -> Any:
+        is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
+        if is_legacy or not (_geometry(input) or _geometry(target)):
+            return None
+        weight = options.pop("weight", None)
+        if reduction == "none" and weight is None:
+            return None
+        terms = function(input, target, reduction="none", **options)
+        terms = terms if weight is None else terms * weight
+        if reduction == "mean" and divides_by_weights and weight is not None:
+            return terms.mean() * (weight.numel() / weight.sum())
+        return terms if reduction == "none" else getattr(terms, reduction)()
+
+
+for _loss in ELEMENTWISE_LOSSES:
+    _mean_or_sum(_loss, divides_by_weights=_loss in (F.mse_loss, F.l1_loss))
 
 # These use only the shape or the type of their second tensor, which therefore need not be computed.
 _decomposes(Tensor.expand_as)(lambda input, other: input.expand(other.shape))

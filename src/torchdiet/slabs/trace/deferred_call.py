@@ -133,7 +133,7 @@ class DeferredCall:
             others = sum(r.like.nbytes for r in results if r.view_of is None) - like.nbytes
             footprint = footprint._replace(saved_bytes=footprint.saved_bytes + max(others, 0))
         call = lowering.Call(self.function, like, grad, self.layer, default, footprint, index)
-        call.is_in_place = bool(self.run.written)
+        call.is_in_place, call.device = bool(self.run.written), self.pending.device
         if self.modes.autocast:
             call.autocast = self.modes.autocasting
         return call

@@ -21,9 +21,12 @@ from torchdiet._torch_private.autograd_functions import (
     intercepting_functions,
 )
 from torchdiet._torch_private.fake_tensors import NEEDS_VALUES
+from torchdiet._torch_private.functional import dropped_l1_weight
 from torchdiet._torch_private.pytree import map_tensors, tensors_in
+from torchdiet.dice.ranks import AllReduce
 from torchdiet.patching import patched_attribute
 from torchdiet.slabs.rules import dropout, lowering
+from torchdiet.slabs.trace import losses
 from torchdiet.slabs.trace.decompositions import DECOMPOSITIONS
 from torchdiet.slabs.trace.deferred_call import DeferredCall, name_of
 from torchdiet.slabs.trace.fake_run import (
@@ -67,7 +70,9 @@ class TraceMode(TorchFunctionMode):
     def tracing(self) -> Iterator[None]:
         """Trace a block, and end the last segment after it."""
         try:
-            with intercepting_functions(self._apply_function), self:
+            # A compiled layer or loss runs as it was written, since its calls must be seen.
+            eagerly = torch.compiler.set_stance("force_eager")
+            with eagerly, intercepting_functions(self._apply_function), self:
                 yield
             self._segments.finish()
         finally:
@@ -83,6 +88,8 @@ class TraceMode(TorchFunctionMode):
             return args[0].current().requires_grad
         if function in _DROPOUTS and (kwargs.get("p") == 0 or not kwargs.get("training", True)):
             return args[0]
+        if function is F.l1_loss:
+            kwargs = kwargs | dropped_l1_weight()
         with self._pause():
             if inside_a_function() and not self._outer_function:
                 return self._call_in_unseen_function(function, (args, kwargs))
@@ -118,6 +125,7 @@ class TraceMode(TorchFunctionMode):
             self._segments.break_before(name, changed)
         if (result := self._decomposed(function, arguments, known)) is not None:
             return result
+        arguments = losses.check_first(function, arguments, self._segments.layer(), pending)
 
         results, only_reads = known.results, not known.written
         if only_reads and results and all(result.same_as is not None for result in results):
@@ -193,6 +201,8 @@ class TraceMode(TorchFunctionMode):
             with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                 return block(*inputs)
         with self._pause():
+            if getattr(apply, "__self__", None) is AllReduce and isinstance(args[0], Lazy):
+                return losses.all_reduce(args[0], args[1], self._segments.layer(), self._pending)
             tensors = tensors_in((args, kwargs))
             if self._any_activation(tensors):
                 return self._segments.break_and_run(name, apply, (args, kwargs))

@@ -27,7 +27,8 @@ class Segment(NamedTuple):
         resident_bytes: The memory that is in use all through the graph.
         parameters: The given nodes whose gradients `resident_bytes` includes.
         breaks: The calls that ran at once, since the segment before this one.
-        is_last: Whether the model's `forward` has returned.
+        later_bytes: What the segments after it will need. It is 0 for the last segment, and
+            infinite if it is not known.
         deliver: Takes a node's computed tensor, and gives its values to the model's lazy tensors.
     """
 
@@ -36,7 +37,7 @@ class Segment(NamedTuple):
     resident_bytes: int
     parameters: set[Node]
     breaks: tuple[WholeOperation, ...]
-    is_last: bool
+    later_bytes: float
     deliver: Callable[[Node, Any], Any]
 
 
@@ -104,7 +105,7 @@ class PendingGraph:
         return [tensor for tensor in alive if isinstance(tensor, Lazy)]
 
     def segment(
-        self, breaks: Sequence[WholeOperation], is_last: bool, changing: Set[int]
+        self, breaks: Sequence[WholeOperation], later_bytes: float, changing: Set[int]
     ) -> Segment:
         """The pending nodes, ready to be planned and computed.
 
@@ -131,7 +132,7 @@ class PendingGraph:
             return value
 
         nbytes, parameters = self.resident.during(graph, given)
-        return Segment(graph, given, nbytes, parameters, tuple(breaks), is_last, deliver)
+        return Segment(graph, given, nbytes, parameters, tuple(breaks), later_bytes, deliver)
 
     def clear(self) -> None:
         """Forget every node. A held tensor that has not been given values becomes a meta tensor."""

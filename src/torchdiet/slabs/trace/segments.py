@@ -1,6 +1,7 @@
 """Graph breaks: computing the pending nodes, so that a call can be made at once."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ class Segments:
     Args:
         on_segment: As for `trace`.
         placeholders: Given if the model is only being planned.
+
+    Attributes:
+        later_bytes: What a graph break leaves of a budget to the rest of the call.
     """
 
     def __init__(
@@ -33,6 +37,7 @@ class Segments:
         placeholders: Placeholders | None,
     ) -> None:
         self.pending, self.placeholders = pending, placeholders
+        self.later_bytes = math.inf
         self._on_segment, self._names = on_segment, layer_names(model)
         self._breaks: list[WholeOperation] = []
         # The context of the call as a whole, which the model may change on the way.
@@ -86,7 +91,7 @@ class Segments:
 
     def finish(self) -> None:
         """End the last segment."""
-        self._end(self.pending.segment(self._breaks, is_last=True, changing=set()))
+        self._end(self.pending.segment(self._breaks, later_bytes=0, changing=set()))
 
     def _compute_pending(self, changed: Sequence[Tensor]) -> int:
         """End the segment before a call that modifies `changed`. Returns the bytes made whole."""
@@ -97,7 +102,7 @@ class Segments:
                 if self.placeholders:
                     stack.enter_context(self.placeholders.computing(pending.given_tensors()))
                     stack.callback(self.placeholders.without_values, held)
-                self._end(pending.segment(self._breaks, is_last=False, changing=changing))
+                self._end(pending.segment(self._breaks, self.later_bytes, changing))
         pending.clear()
         return sum(tensor.nbytes for tensor in held)
 
