@@ -72,7 +72,7 @@ def root(tmp_path_factory):
         for name, description in DATASETS.items():
             write_dataset(root / "raw" / name, description)
         options = "-d 1 2 3 -c 3d_fullres -np 1 -npfp 1"
-        run(BIN / "nnUNetv2_plan_and_preprocess", *options.split())
+        run(BIN / "nnUNetv2_plan_and_preprocess", *options.split(), nnUNet_n_proc_DA="1")
         yield root
 
 

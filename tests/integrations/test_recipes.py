@@ -4,18 +4,20 @@ import copy
 import re
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchdiet
 from comparing import always_slabs
-from torchdiet.publish.book import Book
+
+CHAPTER = Path(__file__).parents[2] / "notebooks" / "07_whole_brain.ipynb"
 
 
 def recipe(package, **names):
     """The names after running the chapter's block that imports this package."""
-    cells = Book(Path(__file__).parents[2]).read("07_whole_brain").cells
+    cells = nbformat.read(CHAPTER, as_version=4).cells
     text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     (block,) = (block for block in blocks if re.search(rf"(from|import) {package}", block))
