@@ -170,3 +170,36 @@ def test_a_checkpoint_names_a_trainer_that_builds_the_same_network():
 
     names = [cls.__new__(cls)._name_for_prediction() for cls in (WithBatchNorm, WithOwnNetwork)]
     assert names == ["nnUNetTrainerBN", "WithOwnNetwork"]
+
+
+def test_other_trainers_keep_their_steps_and_their_changes_to_the_loss(root, monkeypatch):
+    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+    from torchdiet.integrations.nnunet import nnUNetTrainerDiet
+
+    class OwnStep(nnUNetTrainer):
+        def train_step(self, batch):
+            outputs = [output / 2 for output in self.network(batch["data"])]
+            return {"loss": self.loss(outputs, batch["target"]).item()}
+
+    class Both(nnUNetTrainerDiet, OwnStep): ...
+
+    def losses(kind):
+        plans, dataset = (
+            json.loads((root / "preprocessed" / LABELS / f"{name}.json").read_text())
+            for name in ("nnUNetPlans", "dataset")
+        )
+        trainer = kind(plans | {"continue_training": False}, "3d_fullres", 0, dataset, cpu)
+        torch.manual_seed(0)
+        trainer.initialize()
+        trainer.loss.loss.weight_ce = 0.1
+        targets = [torch.randint(4, (1, 1, side, side, 2 * side)) for side in (16, 8, 4)]
+        batch = {"data": torch.randn(1, 1, 16, 16, 32), "target": targets}
+        trained = trainer.train_step(batch)["loss"]
+        with torch.no_grad():
+            return trained, trainer.validation_step(batch)["loss"]
+
+    cpu = torch.device("cpu")
+    monkeypatch.setenv("nnUNet_results", str(root / "mixed"))
+    for ours, stock in [(nnUNetTrainerDiet, nnUNetTrainer), (Both, OwnStep)]:
+        np.testing.assert_allclose(losses(ours), losses(stock), rtol=0, atol=1e-4)

@@ -25,6 +25,7 @@ from torchdiet import (
     slabwise,
     track_memory,
 )
+from torchdiet._torch_private.compiled import running_eagerly
 from torchdiet.slabs.execute import sweep_function
 from torchdiet.slabs.trace import losses
 
@@ -192,7 +193,7 @@ def needs_values(output, target):
 def test_any_other_loss_is_right_and_the_plan_says_what_it_costs(loss, x):
     keywords = {"target": labels(SHAPE)}
     plan = assert_same_step(small(), x, loss, keywords).plan(x, **keywords)
-    assert "The loss needs up to" in repr(plan)
+    assert "The loss needs about" in repr(plan)
     assert max(op.nbytes for op in plan.whole if op.layer == "loss") >= 3 * x.nbytes
 
 
@@ -238,6 +239,8 @@ def test_mistakes_are_named(x):
     with pytest.raises(ValueError, match="target has shape"):
         slabwise(small(), loss=DiceLoss())(x, target=labels(SHAPE)[..., 1:])
     model, target = slabwise(small(), loss=DiceLoss()), labels(SHAPE)
+    with pytest.raises(TypeError, match="target=labels"):
+        model(x, target)
     loss = model(x, target=target)
     target.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -263,10 +266,54 @@ def test_keywords_go_to_the_model_if_it_takes_them(x):
     torch.testing.assert_close(actual, expected)
 
 
+def test_a_model_that_takes_any_keyword_does_not_swallow_the_mask(x):
+    class Lenient(nn.Sequential):
+        def forward(self, x, **options):
+            return super().forward(x)
+
+    net, target, mask = Lenient(*shallow()).double(), labels(SHAPE), labels(SHAPE, 2).bool()
+    actual = slabwise(net, loss=DiceLoss())(x, target=target, mask=mask, verbose=True)
+    torch.testing.assert_close(actual, dice_loss(net(x), target, mask=mask))
+    with pytest.raises(TypeError, match="'mask' could be for either"):
+        slabwise(net, loss=DeepSupervision(DiceLoss()))(x, target=target, mask=mask)
+
+
+def test_deep_supervision_streams_a_single_output(x):
+    model = slabwise(small(), loss=DeepSupervision(DiceLoss()))
+    assert model.plan(x, target=labels(SHAPE)).whole == ()
+
+
+def test_a_weighted_mean_with_a_target_that_broadcasts(x):
+    keywords = {"target": torch.rand(SHAPE).double(), "weight": torch.rand(x.shape) > 0.5}
+    with pytest.warns(UserWarning, match="target size"):
+        assert_same_step(shallow(classes=1).double(), x, F.mse_loss, keywords)
+
+
+def test_the_budget_counts_a_one_hot_that_the_loss_fills():
+    def loss(output, target):
+        return (output * torch.zeros(output.shape).scatter_(1, target, 1)).mean()
+
+    net, x = shallow(classes=20), torch.randn(1, 1, 96, 32, 32)
+    target, budget = labels(x.shape, channel=True), 32 * 2**20
+    with track_memory("cpu") as run:
+        slabwise(net, loss=loss, budget=budget)(x, target=target).backward()
+    assert run.added_bytes + x.nbytes + target.nbytes <= budget
+
+
+def test_calls_that_overlap_leave_the_compiler_on():
+    first, second = running_eagerly(), running_eagerly()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    assert compiled(torch.zeros(())) == 1
+
+
 def test_the_loss_is_moved_copied_and_pickled_with_the_wrapper(x):
     model = slabwise(shallow(), loss=nn.CrossEntropyLoss(torch.rand(CLASSES))).double()
     target = labels(SHAPE)
-    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), slabwise(model)):
         torch.testing.assert_close(other(x, target=target), model(x, target=target))
 
 

@@ -27,6 +27,8 @@ def _can_read(target: Tensor, outputs: Tensor) -> bool:
     """Whether Python may branch on the target's values, which tracing and `torch.func` forbid."""
     if torch.compiler.is_compiling() or is_wrapped(target) or is_wrapped(outputs):
         return False
+    if type(outputs).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # as under `slabwise`
+        return False
     return target.untyped_storage().device.type != "meta"  # as it is for a fake tensor, too
 
 

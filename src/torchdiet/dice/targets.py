@@ -106,8 +106,11 @@ def check_values(task: Task, like: Tensor, n_classes: int) -> None:
         check_labels(task.target, end, task.ignore_index, f"the regions end at label {end - 1}")
 
 
-def check_scratch_bytes(target: Tensor) -> int:
+def check_scratch_bytes(task: Task, is_dense: bool) -> int:
     """An upper bound on the temporary memory of `check_values`: four int64 copies of a piece."""
+    target = task.target
+    if is_dense and target.is_floating_point() and task.ignore_index is None:
+        return 0  # such a piece is read where it lies
     return 4 * torch.long.itemsize * min(target.numel(), CPU_PIECE if target.is_cpu else GPU_PIECE)
 
 

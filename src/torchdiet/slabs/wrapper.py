@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from torchdiet._torch_private.compiled import uncompiled
 from torchdiet._torch_private.exporting import is_exporting, is_fx_symbolic_tracing
 from torchdiet._torch_private.module_proxy import ModuleProxy
 from torchdiet._torch_private.pytree import map_tensors, tensors_in
@@ -49,7 +50,12 @@ class Slabwise(ModuleProxy):
         if _tracing.get():  # inside another slabwise model, whose plan covers this one
             return self._plain(args, kwargs)
         kwargs, loss = self._split(kwargs)
-        result = self._run(args, kwargs, loss, plan_only=False)[0]
+        try:
+            result = self._run(args, kwargs, loss, plan_only=False)[0]
+        except TypeError as error:
+            if self._wrapper_loss is not None and loss is None:
+                error.add_note("To get the loss, pass the labels as in model(x, target=labels).")
+            raise
         return result if loss else _with_subclass_of(tensors_in((args, kwargs)), result)
 
     def _plain(self, args: Any, kwargs: Any) -> Any:
@@ -64,9 +70,7 @@ class Slabwise(ModuleProxy):
         kwargs = dict(kwargs)
         if (target := kwargs.pop("target", None)) is None:
             return kwargs, None
-        parameters = inspect.signature(self._model.forward).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        others = [] if takes_any else [name for name in kwargs if name not in parameters]
+        others = [name for name in kwargs if _is_for_loss(name, self._model, self._wrapper_loss)]
         keywords = {name: kwargs.pop(name) for name in others}
         return kwargs, Loss(self._wrapper_loss, target, keywords)
 
@@ -116,7 +120,7 @@ def slabwise(
 
     Args:
         model: A module that takes a (B, C, D, H, W) volume or a (B, C, H, W) image, among any other
-            arguments.
+            arguments. If it is a wrapper already, it gets the new budget and keeps its loss.
         loss: With this, `wrapper(x, target=labels)` returns `loss(model(x), labels)`, and
             `wrapper(x)` still returns the output. The output is never stored whole for our losses
             and drop-ins, cross-entropy, or the mean squared or absolute error. Any other loss gives
@@ -157,6 +161,8 @@ def slabwise(
         raise TypeError(f"loss is the class {loss.__name__}; pass {loss.__name__}() instead")
     if not (loss is None or callable(loss)):
         raise TypeError(f"loss must be a function or a module, not a {type(loss).__name__}")
+    if loss is None and isinstance(model, Slabwise):
+        loss = model._wrapper_loss
     return Slabwise(unwrap(model), None if budget is None else parse_bytes(budget), loss)
 
 
@@ -174,6 +180,26 @@ def unwrap(model: nn.Module) -> nn.Module:
         True
     """
     return model._model if isinstance(model, Slabwise) else model
+
+
+def _is_for_loss(keyword: str, model: nn.Module, loss: Callable[..., Any]) -> bool:
+    """Whether a keyword of a call goes to the loss. If both name it, it goes to the model."""
+    of_model, of_loss = (_takes(function, keyword) for function in (model, loss))
+    if of_model == of_loss == "among any":
+        raise TypeError(
+            f"both the model and the loss take any keyword, so {keyword!r} could be for either; "
+            "give slabwise a loss that names its keywords, such as "
+            "lambda output, target, mask: criterion(output, target, mask=mask)"
+        )
+    return of_model is None or (of_model == "among any" and of_loss == "by name")
+
+
+def _takes(function: Any, keyword: str) -> Literal["by name", "among any", None]:
+    function = uncompiled(function)
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters
+    if keyword in parameters:
+        return "by name"
+    return "among any" if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
 
 
 def _refuse(tool: str) -> NoReturn:

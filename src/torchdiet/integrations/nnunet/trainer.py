@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,10 +47,9 @@ class nnUNetTrainerDiet(nnUNetTrainer):
         """Build everything as nnU-Net does, and then wrap the network."""
         super().initialize()
         network = uncompiled(self._local_network())
-        self.loss = with_drop_ins(self.loss, uses_every_output=self.is_ddp)
         self._budget_bytes = budget = self._choose_budget(network)
-        self._for_validation = slabwise(network, loss=self._loss_and_prediction, budget=budget)
-        self._set_local_network(slabwise(network, loss=self.loss, budget=budget))
+        self._set_local_network(slabwise(network, loss=_apply, budget=budget))
+        self._for_validation = slabwise(network, loss=_apply, budget=budget)
         self._has_logged_plan = False
         amount = "no budget" if budget is None else f"a budget of {format_bytes(budget)}"
         self.print_to_log_file(f"torchdiet runs the network in slabs, uncompiled, with {amount}.")
@@ -81,12 +81,15 @@ class nnUNetTrainerDiet(nnUNetTrainer):
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Any]:
         """nnU-Net's own step, in which the call of the loss runs the network too."""
+        if self._inherits_another("train_step"):
+            return super().train_step(batch)
         network, local = self.network, self._local_network()
+        criterion = with_drop_ins(self.loss, self.is_ddp)  # each time, as a trainer may change it
 
         def loss_of(data: Tensor, target: Any) -> Tensor:
             if not self._has_logged_plan:
-                self._log_plan(local, data, target)
-            return network(data, target=target)
+                self._log_plan(local, data, target=target, criterion=criterion)
+            return network(data, target=target, criterion=criterion)
 
         with (
             patched_attribute(self, "network", _PassInputOn(network)),
@@ -94,23 +97,37 @@ class nnUNetTrainerDiet(nnUNetTrainer):
         ):
             return super().train_step(batch)
 
-    def _log_plan(self, network: Slabwise, data: Tensor, target: Any) -> None:
+    def _inherits_another(self, step: str) -> bool:
+        """Whether another base class has its own step, which may need the whole outputs."""
+        return getattr(super(), step).__func__ is not getattr(nnUNetTrainer, step)
+
+    def _log_plan(self, network: Slabwise, data: Tensor, **keywords: Any) -> None:
         try:
-            self.print_to_log_file(network.plan(data, target=target))
+            self.print_to_log_file(network.plan(data, **keywords))
         except BudgetError as error:
-            error.add_note(f"The budget is {BUDGET_VARIABLE}, or else most of the free memory.")
+            error.add_note(
+                f"The budget is {BUDGET_VARIABLE}, or else the trainer's attribute `budget`, or "
+                "else most of the GPU's free memory."
+            )
             raise
         self._has_logged_plan = True
 
     def validation_step(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The results of nnU-Net's own step, which would build several one-hot volumes."""
+        if self._inherits_another("validation_step"):
+            return super().validation_step(batch)
         data, target = batch["data"].to(self.device, non_blocking=True), batch["target"]
         if isinstance(target, list):
             target = [level.to(self.device, non_blocking=True) for level in target]
         else:
             target = target.to(self.device, non_blocking=True)
+        keywords = {"target": target, "criterion": self._loss_and_prediction}
         with self._autocast():
-            loss, predicted = self._for_validation(data, target=target)
+            try:
+                loss, predicted = self._for_validation(data, **keywords)
+            except BudgetError as refusal:  # the prediction is whole, unlike anything in training
+                self._for_validation = slabwise(self._for_validation, budget=refusal.least_bytes)
+                loss, predicted = self._for_validation(data, **keywords)
         truth = target[0] if self.enable_deep_supervision else target
         if self.label_manager.has_regions:
             counts = count_regions(predicted, truth)
@@ -122,7 +139,7 @@ class nnUNetTrainerDiet(nnUNetTrainer):
     def _loss_and_prediction(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         logits = output[0] if self.enable_deep_supervision else output
         predicted = logits.sigmoid() > 0.5 if self.label_manager.has_regions else logits.argmax(1)
-        return self.loss(output, target), predicted
+        return with_drop_ins(self.loss, False)(output, target), predicted
 
     def _autocast(self) -> torch.autocast:
         is_cuda = self.device.type == "cuda"  # as in nnU-Net
@@ -161,6 +178,11 @@ class nnUNetTrainerDiet(nnUNetTrainer):
             for cls in type(self).__mro__
             if "build_network_architecture" in vars(cls) or not issubclass(cls, nnUNetTrainerDiet)
         )
+
+
+def _apply(output: Any, target: Any, criterion: Callable[[Any, Any], Any]) -> Any:
+    """The wrappers' loss, so that each call can bring its own."""
+    return criterion(output, target)
 
 
 class _PassInputOn(nn.Module):

@@ -73,7 +73,8 @@ class ModelStep:
         """The model's output, and the loss if there is one."""
         simulation.attribution.part = "activations"
         if self.target is not None and self.loss is None:
-            return None, self.model(*self.inputs, target=self.target)
+            results = self.model(*self.inputs, target=self.target)
+            return results, tensors_in(results)[0]
         output = self.model(*self.inputs)
         simulation.attribution.part = "loss"
         return output, None if self.loss is None else self.loss(output, self.target)

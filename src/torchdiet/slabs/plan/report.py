@@ -114,12 +114,8 @@ class Plan(PrintsAsTable):
         return Table(("Layer", "Shape", "Size", "Treatment"), rows, title, note)
 
     def _on_the_loss(self) -> str:
-        if whole := [op for op in self.whole if op.layer == LOSS_LAYER]:
-            largest = max(whole, key=lambda op: op.nbytes)
-            return (
-                f"The loss needs up to {format_bytes(sum(op.nbytes for op in whole))} of whole "
-                f"tensors, above all for {largest.name}."
-            )
+        if nbytes := sum(op.nbytes for op in self.whole if op.layer == LOSS_LAYER):
+            return f"The loss needs about {format_bytes(nbytes)} of whole tensors, plus gradients."
         return "The loss is computed in slabs."
 
 

@@ -134,6 +134,7 @@ def _mean_or_sum(function: Any, divides_by_weights: bool) -> None:
     @_decomposes(function)
     def decomposition(input: Tensor, target: Tensor, reduction: str, **options: Any) -> Any:
         is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
+        is_legacy |= reduction not in ("none", "mean", "sum")
         if is_legacy or not (_geometry(input) or _geometry(target)):
             return None
         weight = options.pop("weight", None)
@@ -142,7 +143,8 @@ def _mean_or_sum(function: Any, divides_by_weights: bool) -> None:
         terms = function(input, target, reduction="none", **options)
         terms = terms if weight is None else terms * weight
         if reduction == "mean" and divides_by_weights and weight is not None:
-            return terms.mean() * (weight.numel() / weight.sum())
+            wide = torch.promote_types(terms.dtype, torch.float32)
+            return (terms.sum(dtype=wide) / weight.sum(dtype=wide)).to(terms.dtype)
         return terms if reduction == "none" else getattr(terms, reduction)()
 
 

@@ -52,7 +52,9 @@ def _add_check(
             check_values(options._replace(target=target), like, n_classes)
 
     node = OpaqueOp(meta(0), False, layer, (pending.node_of(task.target),), function=check)
-    node.footprint = Footprint(scratch_bytes=check_scratch_bytes(task.target))
+    node.footprint = Footprint(
+        scratch_bytes=check_scratch_bytes(task, task.target.ndim == like.ndim)
+    )
     node.launches, node.is_check = Launches(8, 0), True
     pending.effects.append(node)
 

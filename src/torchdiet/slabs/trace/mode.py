@@ -20,6 +20,7 @@ from torchdiet._torch_private.autograd_functions import (
     inside_a_function,
     intercepting_functions,
 )
+from torchdiet._torch_private.compiled import running_eagerly
 from torchdiet._torch_private.fake_tensors import NEEDS_VALUES
 from torchdiet._torch_private.functional import dropped_l1_weight
 from torchdiet._torch_private.pytree import map_tensors, tensors_in
@@ -71,8 +72,7 @@ class TraceMode(TorchFunctionMode):
         """Trace a block, and end the last segment after it."""
         try:
             # A compiled layer or loss runs as it was written, since its calls must be seen.
-            eagerly = torch.compiler.set_stance("force_eager")
-            with eagerly, intercepting_functions(self._apply_function), self:
+            with running_eagerly(), intercepting_functions(self._apply_function), self:
                 yield
             self._segments.finish()
         finally:

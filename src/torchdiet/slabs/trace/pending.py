@@ -118,11 +118,12 @@ class PendingGraph:
             holders.setdefault(lazy.current().identity(), []).append(lazy)
         graph = Graph((lazy.current() for lazy in self.held()), self.effects, self.device)
         graph = graph.with_plain(SlabOp.is_view)  # a whole view must share its base's memory
+        tensors = {node: tensor for tensor, node in self._given.values()}
+        copied = [n for n in graph.nodes if n in tensors and touches([tensors[n]], changing)]
+        originals = [tensors[node] for node in copied]
         with torch.enable_grad():
-            given = {
-                node: _without_subclass(tensor.clone() if touches([tensor], changing) else tensor)
-                for tensor, node in self._given.values()
-            }
+            tensors |= {node: tensors[node].clone() for node in copied}
+            given = {node: _without_subclass(tensor) for node, tensor in tensors.items()}
 
         def deliver(node: Node, value: Any) -> Any:
             self.resident.add_activations(value)
@@ -132,6 +133,7 @@ class PendingGraph:
             return value
 
         nbytes, parameters = self.resident.during(graph, given)
+        nbytes += sum(t.nbytes for t in originals if not self.resident.is_activation(t))
         return Segment(graph, given, nbytes, parameters, tuple(breaks), later_bytes, deliver)
 
     def clear(self) -> None:
