@@ -29,7 +29,7 @@ if not find_spec("triton"):
     collect_ignore_glob.append("src/torchdiet/dice/kernels/triton_/*.py")
 
 if not find_spec("batchgenerators"):  # `make setup` leaves out what nnU-Net's trainer needs
-    collect_ignore_glob.append("src/torchdiet/integrations/nnunet")
+    collect_ignore_glob += ["src/torchdiet/integrations/nnunet", "tests/*/short_training.py"]
 
 if find_spec("hypothesis"):  # `make gpu-check` does without it
     from hypothesis import HealthCheck, settings
