@@ -18,6 +18,7 @@ T = TypeVar("T")
 # The "warm" allocator. With these settings, glibc never returns memory to the system, so a repeated
 # step takes no page faults.
 _WARM = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
+_M_MMAP_THRESHOLD = -3  # a parameter of glibc's `mallopt`, from malloc.h
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any, warm: bool = False) -> T:
@@ -28,6 +29,15 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any, warm: bool = F
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         return pool.submit(function, *arguments).result()
+
+
+def map_large_blocks() -> None:
+    """Give every block of 1 MiB or more its own mapping, before a large step is tracked.
+
+    On the heap, the profiler's small records would lie between the freed slabs, and glibc could
+    reuse few of those.
+    """
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def resident_bytes(field: str = "VmRSS") -> int:

@@ -1,7 +1,6 @@
 """`slabwise` beside the plain model, checkpointing, and `torch.compile`'s activation budget."""
 
 import copy
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.networks import five, resolutions
-from benchmarks.processes import in_fresh_process
+from benchmarks.processes import in_fresh_process, map_large_blocks
 from benchmarks.report import Row, cell
 from torchdiet import UNet3d, compare_times, slabwise, track_memory
 from torchdiet.display.units import format_shape
 from torchdiet.lab.recomputing import checkpoint_blocks
 
 Shape = tuple[int, int, int]
-_M_MMAP_THRESHOLD = -3  # a parameter of glibc's `mallopt`, from malloc.h
 
 
 def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor | None) -> Callable[[], None]:
@@ -120,9 +118,7 @@ def networks() -> list[Row]:
 
 
 def _full_size(budget: str | None) -> Row:
-    # Give every block of 1 MiB or more its own mapping. On the heap, the profiler's small records
-    # would lie between the freed slabs, and glibc could reuse few of those.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+    map_large_blocks()
     model = slabwise(UNet3d(1, 2, 32), budget=budget)
     x, labels = torch.randn(1, 1, 512, 512, 64), torch.randint(2, (1, 512, 512, 64))
     peak = _peak(_step(model, x, labels), model, x, labels)

@@ -8,7 +8,7 @@ from dynamic_network_architectures.architectures import unet
 from torch import nn
 
 from benchmarks.networks import nnunet
-from benchmarks.processes import in_fresh_process
+from benchmarks.processes import in_fresh_process, map_large_blocks
 from benchmarks.report import Row, cell
 from torchdiet import (
     DeepSupervision,
@@ -23,6 +23,7 @@ from torchdiet import (
 from torchdiet.compat.nnunet import DC_and_CE_loss
 from torchdiet.display.units import format_shape
 from torchdiet.lab import load_subject
+from torchdiet.measure.timing import Timing
 
 N_CLASSES = 118
 _STAGES = [32, 64, 128, 256, 320, 320]
@@ -66,7 +67,8 @@ def nnunet_plans() -> list[Row]:
     return rows
 
 
-def _brain() -> list[Row]:
+def _brain_steps() -> tuple[dict[str, Callable[[], None]], int]:
+    """A step of each method, and the bytes of the data, the parameters and their gradients."""
     subject = load_subject()
     x, labels = subject.channels[None], subject.labels[None].long()
     net, loss = UNet3d(1, subject.n_classes, 16), DiceLoss(lambda_ce=1.0)
@@ -80,18 +82,33 @@ def _brain() -> list[Row]:
         "The same, with a budget of 1.25 GiB": lambda: tight(x, target=labels),
     }
     steps = {name: lambda call=call: call().backward() for name, call in losses.items()}
-    times = compare_times(steps, repeats=3, warmup=1, device="cpu")
-    resident = sum(tensor.nbytes for tensor in (x, labels, *2 * [*net.parameters()]))
-    rows = []
+    return steps, sum(tensor.nbytes for tensor in (x, labels, *2 * [*net.parameters()]))
+
+
+def _brain_times() -> dict[str, Timing]:
+    steps, _ = _brain_steps()
+    return dict(compare_times(steps, repeats=3, warmup=1, device="cpu"))
+
+
+def _brain_peaks() -> dict[str, int]:
+    map_large_blocks()
+    steps, resident = _brain_steps()
+    peaks = {}
     for name, step in steps.items():
         with track_memory("cpu") as run:
             step()
-        peak, time = run.added_bytes + resident, times[name]
-        row = {"Peak": cell(peak, "bytes"), "Time": cell(time.median, "seconds", time.spread)}
-        rows.append({"Method": name} | row)
-    return rows
+        peaks[name] = run.added_bytes + resident
+    return peaks
 
 
 def brain() -> list[Row]:
     """Real steps of `UNet3d` at width 16 on the example brain."""
-    return in_fresh_process(_brain, warm=True)
+    times, peaks = in_fresh_process(_brain_times, warm=True), in_fresh_process(_brain_peaks)
+    return [
+        {
+            "Method": name,
+            "Peak": cell(peaks[name], "bytes"),
+            "Time": cell(timing.median, "seconds", timing.spread),
+        }
+        for name, timing in times.items()
+    ]
