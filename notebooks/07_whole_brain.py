@@ -270,7 +270,7 @@ print("With parameters, Adam and inputs:", format_bytes(usual.peak_bytes))
 # logits nor their gradient is ever whole.
 #
 # The `budget` says how much memory the network, the loss and their inputs may use. The *plan* shows
-# what is stored to meet it. The last row is the logits.
+# which activations are stored to meet it, and which are recomputed.
 
 # %%
 budget = "1.25GiB"

@@ -27,6 +27,7 @@ _LEAN = """
     slice batch_norm attention bernoulli rand normal dropout
 """.split()  # noqa: SIM905
 _UNKNOWN_COPIES = 2
+_PARTIAL_SUMS_BYTES = 2**16  # a GPU keeps one for each block of threads
 # The backward of these takes long on fake tensors, and they are seldom computed whole. It gets as
 # much as their forward took with its arguments, and room for the arguments' gradients.
 _SLOW_TO_FAKE = ("convolution", "batch_norm", "group_norm", "upsample")
@@ -119,5 +120,7 @@ def _workspace_bytes(op: Any, given: dict[str, Any], result: Any) -> int:
             t for t in inputs if t.itemsize < result.itemsize and t is not given.get("condition")
         ]
         return sum(tensor.numel() for tensor in casts) * result.itemsize  # to a common type
+    if name == "sum" and not inputs[0].is_floating_point():  # a GPU casts other types as it reads
+        return inputs[0].numel() * result.itemsize + _PARTIAL_SUMS_BYTES
     is_lean = op.is_view or _is_pointwise(op) or any(part in name for part in _LEAN)
     return 0 if is_lean else _UNKNOWN_COPIES * max((t.nbytes for t in inputs), default=0)
