@@ -113,7 +113,7 @@ import warnings
 import torch.nn.functional as F
 from torch import nn
 
-from torchdiet.display.units import GiB, format_bytes, format_shape
+from torchdiet.display.units import GiB, format_bytes, format_shape, parse_bytes
 from torchdiet.lab import Chapter, load_subject, save_prediction, where
 
 chapter = Chapter("07_whole_brain", profile, device, seed)
@@ -273,7 +273,7 @@ print("With parameters, Adam and inputs:", format_bytes(usual.peak_bytes))
 # which activations are stored to meet it, and which are recomputed.
 
 # %%
-budget = "1.25GiB"
+budget = chapter.pick(smoke="128MiB", laptop="1.25GiB", full="1.25GiB")
 in_slabs(net, budget).plan(x, target=target)
 
 # %% [markdown]
@@ -315,7 +315,7 @@ chapter.check_bytes(
 )
 chapter.check(
     "The large step with `slabwise` adds less than its budget to the memory in use",
-    run.added_bytes < 1.25 * GiB,
+    run.added_bytes < parse_bytes(budget),
     f"it added {format_bytes(run.added_bytes)}",
 )
 

@@ -340,10 +340,11 @@ def test_a_compiled_wrapper_or_loss(x):
     assert model.plan(x, **keywords).whole == ()
 
 
-def test_an_estimate_takes_the_wrappers_loss():
+@pytest.mark.parametrize("loss", [DiceLoss(lambda_ce=1.0), nn.CrossEntropyLoss(torch.ones(100))])
+def test_an_estimate_takes_the_wrappers_loss(loss):
     net, x = shallow(classes=100), torch.empty(1, 1, 256, 64, 64, device="meta")
     target = torch.empty(1, 256, 64, 64, dtype=torch.long, device="meta")
-    model = slabwise(net, loss=nn.CrossEntropyLoss(torch.ones(100)), budget="100MiB")
+    model = slabwise(net, loss=loss, budget="100MiB")
     assert target.nbytes < estimate(model, x, target=target).peak_bytes <= 100 * 2**20
 
 

@@ -72,8 +72,8 @@ class Simulation(StorageTracker):
             storage.copy_(backup)
 
     def allocated(self, key: int, nbytes: int) -> None:
-        node = current_backward_node()
-        self.timeline.allocate(key, nbytes, node.name() if node else self._operator)
+        node = current_backward_node()  # a Function's `ctx`, where an attribute may hide `name`
+        self.timeline.allocate(key, nbytes, type(node).name(node) if node else self._operator)
         self.attribution.allocated(key, nbytes)
 
     def freed(self, key: int) -> None:
