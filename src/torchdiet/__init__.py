@@ -4,7 +4,8 @@ The names in `__all__` are the public API. Everything else may change between re
 
     dice/, compat/   the Dice loss, and drop-in versions of MONAI's and nnU-Net's
     slabs/           `slabwise`, which trains a 3D network a few slices at a time
-    integrations/    a trainer that does so for nnU-Net
+    prediction/      `predict` and `labels_from_logits`, which never hold all the logits
+    integrations/    a trainer and a predictor for nnU-Net
     leaks/           finding what grows from step to step, and what holds it
     measure/         measuring, predicting and limiting memory, and timing
     editing/         `edit`, for many small writes to a large tensor
@@ -34,9 +35,9 @@ __all__ = [
     "DiceSums", "Editor", "Estimate", "Finding", "Holding", "LeakReport", "LeakWatch", "Line",
     "MemoryRun", "NotebookMemory", "Plan", "Release", "Slabwise", "Source", "Timeline", "Timing",
     "UNet3d", "Volume", "compare_times", "dice_coefficient", "dice_loss", "dice_score", "dice_sums",
-    "edit", "estimate", "find_leaks", "load_image", "load_labels", "memory_limit",
-    "notebook_memory", "release_notebook", "save_labels", "slabwise", "track_memory", "unwrap",
-    "watch_leaks",
+    "edit", "estimate", "find_leaks", "labels_from_logits", "load_image", "load_labels",
+    "memory_limit", "notebook_memory", "predict", "release_notebook", "save_labels", "slabwise",
+    "track_memory", "unwrap", "watch_leaks",
 ]
 # fmt: on
 
@@ -55,6 +56,7 @@ _ON_FIRST_USE = {
     "measure.memory": "MemoryRun track_memory",
     "measure.timeline": "Block Timeline",
     "measure.timing": "Comparison Timing compare_times",
+    "prediction.api": "labels_from_logits predict",
     "slabs.plan": "BudgetError Plan",
     "slabs.wrapper": "Slabwise slabwise unwrap",
 }
@@ -78,6 +80,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from torchdiet.measure.memory import MemoryRun, track_memory
     from torchdiet.measure.timeline import Block, Timeline
     from torchdiet.measure.timing import Comparison, Timing, compare_times
+    from torchdiet.prediction.api import labels_from_logits, predict
     from torchdiet.slabs.plan import BudgetError, Plan
     from torchdiet.slabs.wrapper import Slabwise, slabwise, unwrap
 else:

@@ -17,7 +17,7 @@ def can_load(backend: str) -> bool:
     try:
         load(backend)
     except (ImportError, OSError, RuntimeError) as error:
-        message = f"{backend} did not load ({error}); the Dice loss uses its slower torch back end"
+        message = f"{backend} did not load ({error}); torchdiet uses its slower torch back end"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
