@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 
 import torch
 
@@ -14,6 +15,7 @@ from benchmarks import (
     head,
     leaks,
     picture,
+    predicting,
     report,
     slabs,
     whole_scans,
@@ -41,6 +43,9 @@ SUITES = {
     "slabs-full-size": (slabs.full_size, []),
     "slabs-brain": (whole_scans.brain, []),
     "slabs-nnunet": (whole_scans.nnunet_plans, ["dynamic-network-architectures"]),
+    "predict-labels": (predicting.labels, ["nnunetv2"]),
+    "predict-windows": (predicting.windows, ["monai"]),
+    "predict-full-size": (predicting.full_size, []),
     "leaks": (leaks.overhead, []),
 }
 
@@ -54,6 +59,9 @@ def main() -> None:
         parser.error(f"unknown suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
     for name in names:
         measure, peers = SUITES[name]
+        if measure is predicting.labels and not importlib.util.find_spec("batchgenerators"):
+            print(f"{name}: skipped, as it needs the environment that .ci/integrations makes.")
+            continue
         print(f"{name}: {measure.__doc__}", flush=True)
         suite = stamp(torch.device("cpu"))
         suite["versions"] |= {peer: importlib.metadata.version(peer) for peer in peers}

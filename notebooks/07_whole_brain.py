@@ -444,14 +444,14 @@ report
 # %% [markdown]
 # A spike in this report is not a leak, because each step frees that memory again.
 #
-# Prediction does not need the whole logits either. `DiceHead`, from chapter 1, applies the head to
-# one chunk of voxels at a time, and picks the most likely class. We then score each class with Dice,
-# which runs from 0 for no overlap with the labels to 1 for a perfect match.
+# Prediction does not need the whole logits either. `predict` runs the network in slabs, and keeps only
+# the most likely class of each voxel. This network was trained on the whole volume, so it predicts on
+# the whole volume too. [Chapter 8](08_predicting.ipynb) does the same for a network that was trained on
+# patches. We then score each class with Dice, which runs from 0 for no overlap with the labels to 1 for
+# a perfect match.
 
 # %%
-with torch.no_grad():
-    features = torchdiet.slabwise(trained.body)(x)
-    prediction = torchdiet.DiceHead.from_conv(trained.head).predict(features)
+prediction = torchdiet.predict(trained, x)
 scores = torchdiet.dice_score(prediction, target, n_classes)[0].cpu()
 mean_dice = scores[1:].nanmean().item()
 print(f"Mean Dice of the classes other than background: {mean_dice:.2f}")
