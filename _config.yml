@@ -57,3 +57,4 @@ sphinx:
       notebooks/04_tensor_growth: [memory leak, retain_graph]
       notebooks/05_gather_scatter: [gather, scatter, index_put_]
       notebooks/06_making_it_fit: [OOM, UNet, U-Net, autocast, half precision]
+      notebooks/08_predicting: [inference, prediction, sliding window, sliding_window_inference, export]

@@ -15,6 +15,7 @@ parts:
       - file: notebooks/05_gather_scatter
       - file: notebooks/06_making_it_fit
       - file: notebooks/07_whole_brain
+      - file: notebooks/08_predicting
   - caption: Guides
     chapters:
       - file: book/running

@@ -666,6 +666,8 @@ chapter.check(
 # %% [markdown]
 # ## Further reading
 #
+# - [Chapter 8](08_predicting.ipynb) goes on from training to prediction, where the logits of a large scan
+#   cause the same trouble again.
 # - The thread that asked for a hundred classes,
 #   [Multi-class dice loss memory greedy](https://discuss.pytorch.org/search?q=Multi-class%20dice%20loss%20memory%20greedy).
 # - Our guides to [`slabwise` on your own model](../book/slabs.md) and to

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchdiet
+from ties import assert_labels_of
 
 PAGE = (Path(__file__).parents[1] / "book" / "cheat_sheet.md").read_text()
 SETUP, *SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -115,6 +116,16 @@ def test_gather_saves_its_input_and_indexing_does_not(capsys):
     assert all(tensor.numel() == 2 for tensor in saved_by(lambda: exec(fix, names))[1])
 
 
+def test_one_class_at_a_time_gives_the_labels_without_the_resampled_logits(capsys):
+    names = run(logits=(logits := torch.randn(1, 40, 8, 8, 8)))
+    with torchdiet.track_memory("cpu") as step:
+        exec(snippet("interpolate"), names)
+    whole = F.interpolate(logits, names["size"], mode="trilinear")
+    assert_labels_of(names["prediction"][:, 0], whole, within=1e-6)
+    assert float(capsys.readouterr().out.split()[0]) * 2**30 == whole.nbytes
+    assert step.added_bytes < whole.nbytes / 8
+
+
 def bytes_per_parameter(*parts):
     model = nn.Linear(256, 256, bias=False)
     optimizer = torch.optim.Adam(model.parameters())
@@ -154,6 +165,8 @@ AMOUNTS = {
     "`one_hot` for those logits, which is int64": lambda: (
         F.one_hot(torch.tensor(0), 100).nbytes * 160 * 192 * 160
     ),
+    "float32 logits for 100 classes at 512×512×512": lambda: meta(100, 512, 512, 512).nbytes,
+    "Their argmax, as uint8": lambda: meta(512, 512, 512, dtype=torch.uint8).nbytes,
     "The network under `no_grad`": lambda: network_peak(train=False),
     "The network in training": lambda: network_peak(train=True),
     "Cross-entropy, on top of the logits": loss_peak,

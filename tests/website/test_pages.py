@@ -188,6 +188,7 @@ def test_the_copy_button_gives_code_that_compiles(browser, base, name):
         ("unet", "notebooks/06_making_it_fit"),
         ("DiceCELoss", "book/switching"),
         ("memory leak", "notebooks/04_tensor_growth"),
+        ("sliding window", "notebooks/08_predicting"),
     ],
 )
 def test_a_search_has_the_right_page_among_its_first_three_results(

@@ -1,6 +1,6 @@
 """Slices of a scan, with its labels and a prediction drawn over them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import colormaps
@@ -32,6 +32,28 @@ def labels_and_prediction(subject: Subject, predicted: Tensor, title: str) -> Bo
     return figure
 
 
+def side_by_side(label_maps: Mapping[str, Tensor], title: str, source: str) -> BookFigure:
+    """The same quarter of an axial slice from each of some (D, H, W) label maps of one size."""
+    figure, unused = new_figure(title, source, 4.2)
+    unused.remove()
+    index = _slice_to_show(next(iter(label_maps.values())), 2)
+    (panels,) = figure.subplots(1, len(label_maps), squeeze=False)
+    for axes, (name, labels) in zip(panels, label_maps.items(), strict=True):
+        classes = labels[: len(labels) // 2, : labels.shape[1] // 2, index].T.cpu().numpy()
+        axes.imshow(_colours(classes, opacity=0.9), origin="lower", interpolation="nearest")
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        axes.set_title(name, color=INK, size=LABEL_SIZE)
+    return figure
+
+
+def _colours(classes: np.ndarray, opacity: float) -> np.ndarray:
+    """A colour for each label. The background is transparent."""
+    # Steps of the golden ratio give neighbouring classes very different colours.
+    colours = colormaps["turbo"](classes * 0.618 % 1)
+    colours[..., 3] = np.where(classes > 0, opacity, 0)
+    return colours
+
+
 def _slice_to_show(labels: Tensor, axis: int) -> int:
     """The slice two fifths of the way through the labelled ones.
 
@@ -51,9 +73,7 @@ def _overlay(axes: Axes, subject: Subject, labels: Tensor, axis: int) -> None:
     index = _slice_to_show(subject.labels, axis)
     shown = next((channel for channel in subject.channels if channel.any()), subject.channels[0])
     image, classes = (v.select(axis, index).T.numpy() for v in (shown, labels))
-    # Steps of the golden ratio give neighbouring classes very different colours.
-    colours = colormaps["turbo"](classes * 0.618 % 1)
-    colours[..., 3] = np.where(classes > 0, 0.6, 0)  # the scan shows through the labels
+    colours = _colours(classes, opacity=0.6)  # the scan shows through the labels
     width, height = _extent(subject, axis)
     extent = (0, width, 0, height)
     axes.imshow(image, cmap="gray", origin="lower", extent=extent)
