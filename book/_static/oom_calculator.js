@@ -8,15 +8,26 @@ document.addEventListener("DOMContentLoaded", () => {
     plain: "Plain PyTorch",
     dice_loss: "With dice_loss",
     slabwise: "With dice_loss and slabwise",
+    labels_from_logits: "With labels_from_logits",
+    predict: "With predict",
+  };
+  const TITLES = {
+    training: "The predicted peak of a training step",
+    prediction: "The predicted peak while the scan gets its labels",
   };
   const OUTCOMES = { fits: "✓ Should fit", close: "? Too close to call", over: "✗ Will not fit" };
 
-  const { torch, limits, networks } = JSON.parse(document.getElementById("fit-figures").textContent);
+  const figures = JSON.parse(document.getElementById("fit-figures").textContent);
+  const { torch, limits, chunk, networks } = figures;
   const [form, result] = ["fit-form", "fit-result"].map((id) => document.getElementById(id));
   const fields = form.elements;
   const sides = [fields.depth, fields.height, fields.width];
+  const scanSides = [fields.scanDepth, fields.scanHeight, fields.scanWidth];
+  const resultSides = [fields.resultDepth, fields.resultHeight, fields.resultWidth];
+  const forPrediction = [...scanSides, ...resultSides];
   const ranges = new Map([
     ...sides.map((field) => [field, limits.side]),
+    ...forPrediction.map((field) => [field, limits.scanSide]),
     [fields.batch, limits.batch],
     [fields.classes, limits.classes],
     [fields.capacity, [1, 512]],
@@ -47,7 +58,7 @@ document.addEventListener("DOMContentLoaded", () => {
 
   function problems(network) {
     const found = [...ranges.keys()].flatMap((field) => {
-      const problem = problemWith(field, network);
+      const problem = field.labels[0].hidden ? undefined : problemWith(field, network);
       field.setAttribute("aria-invalid", Boolean(problem));
       return problem ?? [];
     });
@@ -81,18 +92,18 @@ document.addEventListener("DOMContentLoaded", () => {
   }
 
   function prediction(network) {
-    const [voxels, classes] = [voxelsInPatch() * fields.batch.value, fields.classes.valueAsNumber];
+    const numbers = (some) => some.map((field) => field.valueAsNumber);
+    const [patch, scan, resampled] = [sides, scanSides, resultSides].map(numbers);
+    const [batch, classes] = numbers([fields.batch, fields.classes]);
+    const job = { patch, scan, resampled, batch, classes, chunk, dtype: fields.dtype.value };
     const capacity = fields.capacity.valueAsNumber * GiB;
-    const peaks = Object.entries(network.terms[fields.dtype.value]).map(([fix, terms]) => [
-      fix,
-      Math.max(...terms.map(([fixed, each, perClass]) => fixed + voxels * (each + classes * perClass))),
-    ]);
+    const peaks = Object.entries(oomPeaks[fields.task.value](network, job));
     const most = Math.max(...peaks.map(([, peak]) => peak));
     const scale = Math.max(1.02 * capacity, CONTEXT + (1 + WORKSPACE_SHARE) * most);
     const key = (kind, words) =>
       oomElement("li", "", oomElement("span", `oom-swatch oom-${kind}`), words);
     return [
-      oomElement("p", "oom-title", "The predicted peak of a training step"),
+      oomElement("p", "oom-title", TITLES[fields.task.value]),
       ...peaks.map(([fix, peak]) => row(fix, peak, capacity, scale)),
       oomElement(
         "ul",
@@ -106,6 +117,7 @@ document.addEventListener("DOMContentLoaded", () => {
 
   function update() {
     const network = networks[fields.network.value];
+    for (const field of forPrediction) field.labels[0].hidden = fields.task.value !== "prediction";
     const refusals = problems(network).map((text) => oomElement("p", "fit-problem", text));
     const content = refusals.length ? refusals : prediction(network);
     result.replaceChildren(oomElement("div", "oom-card", ...content));

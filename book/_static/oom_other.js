@@ -20,6 +20,8 @@ const oomOther = (() => {
       "If the message gives a size, check the shapes on the failing line against it. Otherwise " +
         "use fewer DataLoader workers, or cache less of your data. The remedies below for live " +
         "tensors apply to a CPU too.",
+      "If it happens while a prediction is resampled or exported, the cause is usually the logits " +
+        "of the whole scan. Chapter 8 shows how to do without them.",
     ],
     [
       /dataloaderworker.{0,40}(?:killed|exitedunexpectedly)|insufficientsharedmemory/,

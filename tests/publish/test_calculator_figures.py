@@ -38,7 +38,8 @@ def test_an_imitation_needs_the_memory_of_the_real_network(name, make, patch):
     def sizes(model):
         step = torchdiet.estimate(model, volume)
         in_slabs = torchdiet.slabwise(model).plan(volume)
-        return step.parts["parameters"], step.peak_bytes, in_slabs.peak_bytes
+        window = torchdiet.estimate(model, volume, train=False)
+        return step.parts["parameters"], step.peak_bytes, in_slabs.peak_bytes, window.peak_bytes
 
     assert sizes(NETWORKS[name].make(5)) == pytest.approx(sizes(make(5)), rel=0.01)
 

@@ -1,11 +1,14 @@
 """The "Will it fit?" calculator, against `estimate` at sizes that it was not built from."""
 
+import itertools
 import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torchdiet
+from torchdiet.prediction import labeller
 from torchdiet.publish.extensions.calculator import TYPES, plain_loss
 from torchdiet.publish.extensions.calculator_networks import NETWORKS
 
@@ -18,6 +21,13 @@ CASES = [
     ("BasicUNet", "bfloat16", (47, 79, 79), 1, 25),
     ("PlainConvUNet", "float32", (64, 64, 64), 1, 105),
     ("PlainConvUNet", "bfloat16", (32, 96, 96), 2, 14),
+]
+# (network, type, patch, batch, classes, scan, result). The peak is in the resampled logits, in the
+# buffer of a scan that needs no resampling, and in the network on a scan that is padded.
+PREDICTIONS = [
+    ("UNet3d", "float32", (128, 128, 128), 1, 117, (128, 250, 128), (160, 300, 200)),
+    ("BasicUNet", "bfloat16", (96, 96, 64), 2, 60, (96, 96, 250), (96, 96, 250)),
+    ("PlainConvUNet", "float32", (128, 128, 96), 1, 14, (250, 100, 96), (300, 120, 96)),
 ]
 
 
@@ -33,7 +43,8 @@ def page(browser, base):
     assert faults == []
 
 
-def fill(page, network="UNet3d", dtype="float32", **numbers):
+def fill(page, network="UNet3d", dtype="float32", task="training", **numbers):
+    page.select_option("[name=task]", task)
     page.select_option("[name=network]", network)
     page.select_option("[name=dtype]", dtype)
     for name, value in (USUAL | numbers).items():
@@ -66,6 +77,63 @@ def test_each_figure_is_within_a_tenth_of_estimate(page, network, dtype, patch, 
         peaks[fix] = step(fixed, loss).peak_bytes + state
     ratios = {fix: shown(page, fix) / peak for fix, peak in peaks.items()}
     assert ratios == pytest.approx(dict.fromkeys(peaks, 1), abs=0.1)
+
+
+def blended(model, scan, patch, batch, classes):
+    """The usual sliding window. The overlap does not change its peak, so there is none."""
+    sides = [max(pair) for pair in zip(scan.shape[2:], patch, strict=True)]
+    sums, weights = scan.new_zeros(1, classes, *sides), scan.new_zeros(1, 1, *sides)
+    for output in model(scan.new_zeros(batch, 1, *patch)):
+        sums[0, :, *map(slice, patch)].add_(output)
+    return sums.div_(weights)[..., *map(slice, scan.shape[2:])]
+
+
+@pytest.mark.parametrize("case", PREDICTIONS, ids=[case[0] for case in PREDICTIONS])
+def test_each_figure_for_a_prediction_is_within_a_tenth_of_estimate(page, monkeypatch, case):
+    network, dtype, patch, batch, classes, scan, result = case
+    names = ["depth", "height", "width"]
+    names += [a + b.title() for a, b in itertools.product(("scan", "result"), names)]
+    sides = dict(zip(names, (*patch, *scan, *result), strict=True))
+    fill(page, network, dtype, "prediction", batch=batch, classes=classes, **sides)
+    # Take the path and the chunks of a GPU. Fake tensors have no values to search for NaN.
+    monkeypatch.setattr(labeller, "can_load", lambda _: False)
+    monkeypatch.setattr(labeller, "_CPU_CHUNK", labeller._GPU_CHUNK)
+    monkeypatch.setattr(labeller, "_make_finite", lambda _: None)
+
+    def plain(model, x):
+        logits = blended(model, x, patch, batch, classes)
+        if result != scan:
+            logits = F.interpolate(logits, result, mode="trilinear")
+        return logits.argmax(1)
+
+    def from_logits(model, x):
+        return torchdiet.labels_from_logits(blended(model, x, patch, batch, classes), result)
+
+    def predict(model, x):
+        return torchdiet.predict(model, x, window=patch, overlap=0, size=result, batch_size=batch)
+
+    class Prediction(torch.nn.Module):
+        def __init__(self, way):
+            super().__init__()
+            self.model, self.way = NETWORKS[network].make(classes).to(TYPES[dtype]), way
+
+        def forward(self, x):
+            return self.way(self.model, x)
+
+    ratios = {}
+    for fix, way in {"plain": plain, "labels_from_logits": from_logits, "predict": predict}.items():
+        with torch.device("meta"):
+            model, volume = Prediction(way), torch.empty(1, 1, *scan, dtype=TYPES[dtype])
+        ratios[fix] = shown(page, fix) / torchdiet.estimate(model, volume, train=False).peak_bytes
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1)
+
+
+def test_the_scan_s_fields_count_only_in_a_prediction(page):
+    fill(page, task="prediction", scanDepth=0)
+    assert "Scan depth must be a whole number" in page.locator("#fit-result").text_content()
+    fill(page)
+    assert not page.locator("[name=scanDepth]").is_visible()
+    assert page.locator("[data-fix]").count() == 3
 
 
 def test_the_cases_cover_all_that_the_form_offers(page):

@@ -6,6 +6,9 @@ bytes, where the voxels are those of the whole batch. The peak is the largest of
 One estimate of a sample step gives all three factors. The sample's number of voxels is a multiple
 of 7, and it has 11 classes. No layer's size has either prime as a factor. So a block of memory
 grows with the voxels if 7 divides its size, and with the classes too if 11 does.
+
+For a prediction, the terms are those of the network on a batch of windows. The calculator's script
+adds the buffers, whose sizes follow from the scan's shape.
 """
 
 import math
@@ -20,6 +23,7 @@ from torch import Tensor
 from torchdiet import DiceLoss, estimate, slabwise
 from torchdiet.measure.estimate import Estimate
 from torchdiet.measure.timeline import Block, Timeline
+from torchdiet.prediction.labeller import _GPU_CHUNK
 from torchdiet.publish.extensions.calculator_networks import NETWORKS, NetworkChoice
 
 _VOXEL_PRIME, _CLASSES = 7, 11
@@ -31,7 +35,13 @@ _ADAM_AVERAGES = 2  # Adam keeps two running averages of each parameter, in its 
 TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # The ranges that the calculator accepts. On a patch of fewer voxels, the plan for slabs would
 # differ too much from the sample's.
-LIMITS = {"side": (32, 1024), "batch": (1, 16), "classes": (2, 128), "leastVoxels": 64**3}
+LIMITS = {
+    "side": (32, 1024),
+    "scanSide": (32, 4096),
+    "batch": (1, 16),
+    "classes": (2, 128),
+    "leastVoxels": 64**3,
+}
 
 
 class MemoryTerm(NamedTuple):
@@ -126,10 +136,28 @@ def _terms(network: NetworkChoice) -> dict[str, dict[str, list[MemoryTerm]]]:
     return terms
 
 
+def _windows(network: NetworkChoice) -> dict[str, Any]:
+    """The network without gradients, in float32, and the number of features that its head reads."""
+    with torch.device("meta"):
+        model, volume = network.make(_CLASSES), torch.empty(1, 1, *_PATCH)
+    step = estimate(model, volume, train=False, device="cpu")
+    start = MemoryTerm(step.parts["parameters"], step.parts["inputs"] / _VOXELS, 0)
+    return {
+        "terms": _possible_peaks(_growth(step.timeline) + start),
+        "parameters": start.fixed,
+        "features": model.get_parameter("head.weight").shape[1],
+    }
+
+
 def figures() -> dict[str, Any]:
     """All that the calculator's script needs, ready for JSON."""
     networks = {
-        name: {"label": network.label, "multiple": network.multiple, "terms": _terms(network)}
+        name: {
+            "label": network.label,
+            "multiple": network.multiple,
+            "terms": _terms(network),
+            "windows": _windows(network),
+        }
         for name, network in NETWORKS.items()
     }
-    return {"torch": torch.__version__, "limits": LIMITS, "networks": networks}
+    return {"torch": torch.__version__, "limits": LIMITS, "chunk": _GPU_CHUNK, "networks": networks}

@@ -11,7 +11,7 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
 _PAGE = "book/out_of_memory"
-_SCRIPTS = ("element", "parse", "verdict", "other", "picture", "reader", "calculator")
+_SCRIPTS = ("element", "parse", "verdict", "other", "picture", "reader", "peaks", "calculator")
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
