@@ -76,12 +76,16 @@ def root(tmp_path_factory):
             image = scan((24, 16, 16), 4 * case)[0]
             edges = np.quantile(image, np.arange(1, N_CLASSES) / N_CLASSES)
             labels = np.digitize(image, edges).astype(np.uint8)
-            for file, volume in {f"imagesTr/{case}_0000": image, f"labelsTr/{case}": labels}.items():
-                save(volume, root / "raw" / name / f"{file}.nii.gz")
+            save(image, root / "raw" / name / f"imagesTr/{case}_0000.nii.gz")
+            save(labels, root / "raw" / name / f"labelsTr/{case}.nii.gz")
         common = {"channel_names": {"0": "T1"}, "numTraining": 5, "file_ending": ".nii.gz"}
         (root / "raw" / name / "dataset.json").write_text(json.dumps(description | common))
     options = "-d 1 2 -c 2d 3d_fullres -np 1 -npfp 1"
-    run(Path(sys.executable).with_name("nnUNetv2_plan_and_preprocess"), *options.split(), workers="1")
+    run(
+        Path(sys.executable).with_name("nnUNetv2_plan_and_preprocess"),
+        *options.split(),
+        workers="1",
+    )
     for dataset, name in MODELS:
         run(sys.executable, "-c", TRAINING, root / "preprocessed" / dataset, name, workers="0")
     for case, spacing in enumerate([(0.7, 1.2, 1.0), (0.8, 0.8, 3.5)]):
@@ -246,8 +250,7 @@ def test_every_method_returns_the_labels_when_there_is_no_file(root):
 
 def test_the_script_in_the_book_takes_the_arguments_of_nnunetv2_predict(root, tmp_path):
     page = (Path(__file__).parents[2] / "book" / "nnunet.md").read_text()
-    (script,) = re.findall(r"```python
-([^`]*predict_entry_point[^`]*)```", page)
+    (script,) = re.findall(r"```python\n([^`]*predict_entry_point[^`]*)```", page)
     (tmp_path / "predict.py").write_text(script)
     options = f"-d {LABELS} -c 3d_fullres -f 0 1 -device cpu -npp 1 -nps 1".split()
     output = subprocess.check_output(

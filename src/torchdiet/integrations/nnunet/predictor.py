@@ -138,7 +138,8 @@ class Predictor(nnUNetPredictor):
         folds = [network, *(copy.deepcopy(network) for _ in self.list_of_parameters[1:])]
         for fold, parameters in zip(folds, self.list_of_parameters, strict=True):
             fold.load_state_dict(parameters)
-        return Ensemble(folds, self.use_mirroring and self.allowed_mirroring_axes or ())
+        mirror = self.allowed_mirroring_axes if self.use_mirroring else None
+        return Ensemble(folds, mirror or ())
 
     def _segment(self, ensemble: Ensemble, scan: Tensor, properties: Properties) -> np.ndarray:
         labels = None
