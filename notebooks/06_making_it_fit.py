@@ -516,7 +516,7 @@ block_peaks = {}
 for name, forward in {
     "plain": block,
     "one checkpoint": partial(checkpoint, block, use_reentrant=False),
-    "slabs of 8 slices": partial(in_slabs, block, thickness=8),
+    "slabs of 4 slices": partial(in_slabs, block, thickness=4),
 }.items():
     block.zero_grad()
     with torchdiet.track_memory(device) as run:

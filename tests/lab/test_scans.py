@@ -234,7 +234,7 @@ def test_chapter_7_trains_on_every_modality(pair, tmp_path):
         if "parameters" in tags(cell):
             names.update(profile="smoke", device="cpu", image=image, labels=pair[1])
     x, target = names["batch"](load_subject(image, pair[1], max_voxels=16**3))
-    names["Ours"](names["net"])(x, target).backward()
+    names["in_slabs"](names["net"])(x, target=target).backward()
     learning = names["net"].body.stem[0].weight.grad.abs().sum((0, 2, 3, 4)) > 0
     assert learning.tolist() == [True, False, True]
 

@@ -82,7 +82,7 @@ def test_a_refusal_comes_before_any_compute_and_changes_nothing():
 @pytest.mark.parametrize(
     ("middle", "n_classes", "cause", "remedy"),
     [
-        (None, 100, "outputs and their gradients", "DiceHead"),
+        (None, 100, "outputs and their gradients", "a loss that it can stream"),
         (nn.AlphaDropout(), 1, "operations that are computed whole", "lower resolution"),
         (nn.Conv3d(8, 8, 41, padding=20), 1, "the thinnest slab", "shorter other axes"),
     ],

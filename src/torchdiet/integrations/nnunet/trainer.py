@@ -10,6 +10,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import Tensor, nn
 
 from torchdiet._torch_private.compiled import uncompiled
+from torchdiet.capabilities import copy_to
 from torchdiet.display.units import format_bytes, parse_bytes
 from torchdiet.integrations.nnunet.losses import with_drop_ins
 from torchdiet.integrations.nnunet.validation import count_labels, count_regions
@@ -116,11 +117,11 @@ class nnUNetTrainerDiet(nnUNetTrainer):
         """The results of nnU-Net's own step, which would build several one-hot volumes."""
         if self._inherits_another("validation_step"):
             return super().validation_step(batch)
-        data, target = batch["data"].to(self.device, non_blocking=True), batch["target"]
+        data, target = copy_to(batch["data"], self.device), batch["target"]
         if isinstance(target, list):
-            target = [level.to(self.device, non_blocking=True) for level in target]
+            target = [copy_to(level, self.device) for level in target]
         else:
-            target = target.to(self.device, non_blocking=True)
+            target = copy_to(target, self.device)
         keywords = {"target": target, "criterion": self._loss_and_prediction}
         with self._autocast():
             try:
