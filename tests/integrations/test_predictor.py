@@ -270,7 +270,7 @@ def test_the_memory_does_not_grow_with_classes_times_length(root):
         image = np.tile(scan((24, 16, 16)), (1, repeats, 1, 1))
         with torchdiet.track_memory("cpu") as run:
             predictor.predict_single_npy_array(image, {"spacing": [1, 1, 1]})
-        peaks.append(run.peak)
+        peaks.append(run.added_bytes)
     assert peaks[1] - peaks[0] < 8 * 10 * 24 * 16 * 16  # float16 logits alone take 24 bytes a voxel
 
 
