@@ -1,4 +1,4 @@
-"""The losses and `edit` on Apple's GPU, and on a CPU that is held to its limits."""
+"""The losses, `edit` and prediction on Apple's GPU, and on a CPU that is held to its limits."""
 
 import contextlib
 import copy
@@ -10,6 +10,7 @@ import torch
 import torchdiet
 from mps import NotOnMPS, like_mps
 from support import relative_error
+from ties import assert_labels_of, resampled
 from torchdiet import DeepSupervision, DiceHead, DiceLoss, capabilities, dice_sums, edit
 from torchdiet.compat import monai, nnunet
 from torchdiet.dice import tiling
@@ -108,6 +109,21 @@ def test_predictions_and_their_score(apple):
         predicted = head.to(device).predict(features.to(device))
         actual = torchdiet.dice_score(predicted, labels.to(device), 4, ignore_index=-1)
     torch.testing.assert_close(actual.cpu(), expected)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_labels_from_logits_and_from_windows(apple, activation):
+    device, context = apple
+    net, image = torch.nn.Conv3d(3, 5, 1), torch.randn(SHAPE)
+    logits, options = net(image), {"size": (9, 9, 9), "activation": activation}
+    with context():
+        net, image = net.to(device), image.to(device)
+        results = [
+            torchdiet.labels_from_logits(logits.to(device), **options),
+            torchdiet.predict(net, image, window=4, mirror=[0], **options),
+        ]
+    for labels in results:
+        assert_labels_of(labels, resampled(logits, options["size"]), 1e-5)
 
 
 def test_edit_with_repeated_points_and_snapshots(apple):

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 
-from mps import like_mps
 from support import MiB, generated
 from ties import assert_labels_of, resampled
 from torchdiet import labels_from_logits, track_memory
@@ -138,12 +137,5 @@ def test_a_gpu_gets_few_launches():
 def test_autocast_and_inference_mode_change_nothing():
     logits = torch.randn(1, 5, 4, 6, 5)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        labels = labels_from_logits(logits, 9)
-    assert_labels_of(labels, resampled(logits, (9, 9, 9)), 1e-6)
-
-
-def test_it_runs_on_mps():
-    logits = torch.randn(1, 5, 4, 6, 5)
-    with like_mps():
         labels = labels_from_logits(logits, 9)
     assert_labels_of(labels, resampled(logits, (9, 9, 9)), 1e-6)
