@@ -88,8 +88,10 @@ def test_generated_networks_are_as_accurate_in_float32_as_the_plain_ones(first, 
 @pytest.mark.parametrize("norm", [nn.BatchNorm3d(4), nn.GroupNorm(4, 4)], ids=["batch", "group"])
 def test_the_intensities_of_a_ct_scan_at_batch_1(norm, mean, spread):
     model = nn.Sequential(nn.Conv3d(1, 4, 3), norm, nn.Tanh(), nn.Conv3d(4, 2, 3))
+    # At this shape the plain model uses oneDNN, as the slabs do. On a smaller one it uses im2col,
+    # whose weight gradients are up to ten times as exact on some CPUs.
     with always_slabs():
-        assert_as_accurate(model, torch.randn(1, 1, 64, 32, 32) * spread + mean)
+        assert_as_accurate(model, torch.randn(1, 1, 160, 132, 8) * spread + mean)
 
 
 @given(data=st.data(), seed=st.integers(0, 999))
