@@ -24,16 +24,22 @@ def resampled_chunks(logits: Tensor, taps: list[Taps], limit: int) -> Iterator[t
         rows = box[1] if len(box) > 1 else slice(None)
         first, last = along_y.low[rows][0], along_y.high[rows][-1]
         chunk = _resample(logits[:, :, first : last + 1], 0, along_z.part(box[0]))
-        chunk = _resample(chunk, 2, along_y.part(rows, first))
-        yield (box[0], rows), _resample(chunk, 3, along_x)
+        chunk = _resample(chunk, 3, along_x)  # the slowest axis, so before there are more rows
+        yield (box[0], rows), _resample(chunk, 2, along_y.part(rows, first))
 
 
 def _resample(x: Tensor, axis: int, taps: Taps) -> Tensor:
     if np.array_equal(taps.low + taps.weight, np.arange(x.shape[axis])):
         return x
     low, high = copy_to(torch.stack([*map(torch.from_numpy, taps[:2])]), x.device)
-    below = x.index_select(axis, low)
+    below = _select(x, axis, low)
     if not taps.weight.any():
         return below
     weight = copy_to(torch.from_numpy(taps.weight).to(x.dtype), x.device)
-    return below.lerp_(x.index_select(axis, high), weight.view(-1, *[1] * (x.ndim - 1 - axis)))
+    return below.lerp_(_select(x, axis, high), weight.view(-1, *[1] * (x.ndim - 1 - axis)))
+
+
+def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    if axis < x.ndim - 1:
+        return x.index_select(axis, index)
+    return x.gather(axis, index.expand(*x.shape[:-1], -1))  # faster than index_select on a CPU
