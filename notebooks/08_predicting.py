@@ -307,7 +307,7 @@ chapter.check(
 )
 
 # %% [markdown]
-# The time of the CPU kernel says nothing about a GPU. Its chunks are also larger there, because
+# The time of the CPU kernel says nothing about a GPU. The chunks are also larger on a GPU, because
 # [each operation takes a fixed time to start](../book/glossary.md#kernel-launch). So on a small volume,
 # `labels_from_logits` can need more memory than `class_by_class`.
 #
@@ -665,7 +665,8 @@ chapter.check(
 #   they are the result, and they have the size of the logits. `predict` returns only labels. The first
 #   exercise gets the probability of the chosen class alone.
 # - **An ensemble has a set of features for each network.** When these add up to as many as the classes,
-#   `predict` blends the logits. It does the same if anything follows the head, such as a softmax.
+#   `predict` blends the logits. It does the same if anything follows the head, such as a softmax, or if
+#   the last layer is not a 1×1×1 convolution, as in MONAI's `UNet`.
 # - **The network's own memory for one window remains.** If that does not fit, pass
 #   `torchdiet.slabwise(net)` as the network.
 #

@@ -40,12 +40,7 @@ from torchdiet._torch_private.fake_tensors import NEEDS_VALUES, FakeTensorMode
 from torchdiet._torch_private.module_calls import MODULE_CALL, printed_name
 from torchdiet._torch_private.module_tables import ATTRIBUTE_TABLES, BUFFER_TABLE, HOOK_TABLES
 from torchdiet._torch_private.profiler import BACKWARD_SCOPE, profiler_is_running, profiling
-from torchdiet._torch_private.storages import (
-    address_of,
-    count_of_writes,
-    element_bytes,
-    storages_of,
-)
+from torchdiet._torch_private.storages import address_of, element_bytes, storages_of
 from torchdiet._torch_private.subclasses import NO_TORCH_FUNCTION, become, hollow_tensor
 from torchdiet._torch_private.transforms import inside_torch_func
 from torchdiet.measure.operators import count_operators
@@ -173,14 +168,6 @@ def test_the_storage_of_a_fake_tensor_is_on_the_meta_device():
         embedding(torch.zeros(1, dtype=torch.long)).sum().backward()
     assert [(s.device.type, s.nbytes()) for s in storages_of(dense)] == [("meta", 12)]
     assert [s.device.type for s in storages_of(embedding.weight.grad)] == ["meta", "meta"]
-
-
-def test_a_tensor_counts_the_writes_to_its_views():
-    tensor = torch.zeros(4)
-    tensor[1:].add(1)
-    assert count_of_writes(tensor) == 0
-    tensor[1:].add_(1)
-    assert count_of_writes(tensor) == 1
 
 
 def test_sequence_numbers():

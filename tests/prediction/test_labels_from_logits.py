@@ -71,12 +71,13 @@ def test_an_exact_tie_goes_to_the_first_class_as_in_argmax(kernel):
 
 @pytest.mark.parametrize("size", [None, (9, 4, 6)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_a_class_can_be_ruled_out_or_in_by_infinity(size, dtype, kernel):
+def test_a_class_can_be_ruled_out_by_minus_infinity_but_an_overflow_is_refused(size, dtype, kernel):
     logits = torch.randn(1, 4, 3, 4, 5).to(dtype)
     logits[:, 3] = -torch.inf
     assert_labels_of(labels_from_logits(logits, size), resampled(logits[:, :3], size), 1e-6)
     logits[:, 2] = torch.inf
-    assert (labels_from_logits(logits, size) == 2).all()
+    with pytest.raises(ValueError, match=r"\+inf.*overflow"):
+        labels_from_logits(logits, size)
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])

@@ -109,6 +109,9 @@ ENDINGS = {
     "deep supervision": (True, lambda net, y, x: [net.head(y), net.side(y[..., ::2])]),
     "a write to the input": (True, lambda net, y, x: net.head(y + x.mul_(2)[:, :1])),
     "a head inside": (True, lambda net, y, x: net.head(y + net.side(y)[:, :3].sin())),
+    "a cast that changes nothing": (True, lambda net, y, x: net.head(y).float().contiguous()),
+    "a branch on the logits": (False, lambda net, y, x: z * 2 if (z := net.head(y)).any() else z),
+    "a second output from the first": (False, lambda net, y, x: [z := net.head(y), z[:, 7]]),
     "a sum of heads": (False, lambda net, y, x: net.head(y) + net.side(y)),
     "a sum in place": (False, lambda net, y, x: net.head(y).add_(x[:, :1])),
     "a write to the logits": (False, rule_out_a_class),
@@ -148,6 +151,52 @@ def test_wrappers_and_functions_give_the_same_labels(wrap, window):
     expected = by_monai(averaged([net], [0]), image, window or image.shape[2:])
     with always_slabs():
         assert_labels_of(predict(wrap(net), image, window=window, mirror=[0]), expected, 1e-5)
+
+
+def test_a_compiled_write_to_the_logits_is_seen():
+    net, image = Around(rule_out_a_class), torch.randn(1, 2, 9, 4, 4)
+    labels = predict(torch.compile(net, backend="aot_eager"), image, window=4)
+    assert_labels_of(labels, by_monai(averaged([net]), image, 4), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_deployed_networks_run_in_windows():
+    net, image = network().eval(), torch.randn(1, 2, 9, 4, 4)
+    expected, scripted = by_monai(averaged([net]), image, 4), torch.jit.script(net)
+    exported = torch.export.export(net, (torch.randn(1, 2, 4, 4, 4),)).module()
+    for deployed in (scripted, torch.jit.freeze(scripted), exported):
+        assert_labels_of(predict(deployed, image, window=4), expected, 1e-5)
+    with pytest.raises(TypeError, match="needs a window"):
+        predict(scripted, image)
+
+
+def test_a_layers_own_train_method_undoes_its_eval():
+    class Merging(nn.Conv3d):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    net = nn.Sequential(Merging(2, 3, 1))
+    predict(net, torch.randn(1, 2, 4, 4, 4), window=4)
+    assert net[0].is_merged is False
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float64])
+def test_the_scan_is_converted_to_the_networks_type(dtype, window):
+    net, image = network(), torch.randint(-9, 9, (1, 2, 9, 4, 4))
+    expected = predict(net, image.float(), window=window)
+    assert torch.equal(predict(net, image.to(dtype), window=window), expected)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_minus_infinity_rules_a_class_out_and_an_overflow_is_refused(window):
+    net, image = network(features=16), torch.randn(1, 2, 9, 4, 4)
+    net[-1].bias.detach()[2:] = -torch.inf
+    assert predict(net, image, window=window, size=(9, 7, 4)).unique().tolist() == [0, 1]
+    net[-1].bias.detach()[2] = torch.inf
+    with pytest.raises(ValueError, match="overflow"):
+        predict(net, image, window=window)
 
 
 @pytest.mark.parametrize("window", [None, 4])

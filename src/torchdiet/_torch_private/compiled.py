@@ -1,6 +1,7 @@
 """Getting past `torch.compile`, to the code that it was given."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,11 @@ _lock, _stance, _blocks = threading.Lock(), contextlib.ExitStack(), 0
 def uncompiled(module: Any) -> Any:
     """The module that was compiled. Anything else comes back as it is."""
     return getattr(module, "_orig_mod", module)
+
+
+def may_be_compiled() -> bool:
+    """Whether anything has imported the compiler, which takes seconds."""
+    return "torch._dynamo" in sys.modules
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchdiet._torch_private import private_api, require
+from torchdiet._torch_private import private_api
 
 with private_api():
     from torch._C import DisableTorchFunction, _DisableTorchDispatch, _dispatch_keys
@@ -17,8 +17,6 @@ with private_api():
         **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], _BY_ROW),
         **dict.fromkeys([torch.sparse_csc, torch.sparse_bsc], _BY_COLUMN),
     }
-
-require(Tensor, "_version")
 
 
 def storages_of(tensor: Tensor, *, placeholders: bool = False) -> list[torch.UntypedStorage]:
@@ -50,11 +48,6 @@ def storages_of(tensor: Tensor, *, placeholders: bool = False) -> list[torch.Unt
 def address_of(storage: torch.UntypedStorage) -> int:
     """The address of a storage's data. `data_ptr()` would make a lazy clone take its own copy."""
     return _data_address(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-
-
-def count_of_writes(tensor: Tensor) -> int:
-    """How many operations have changed the tensor, or a view of it, in place."""
-    return tensor._version
 
 
 def element_bytes(tensor: Tensor) -> int:

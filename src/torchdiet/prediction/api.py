@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def labels_from_logits(
     resampled in float32. On a CPU, the first call compiles a kernel, which is then cached on disk.
 
     Args:
-        logits: (B, C, D, H, W) or (B, C, H, W), of any floating-point type, on any device.
+        logits: (B, C, D, H, W) or (B, C, H, W), as floats of 16 to 64 bits, on any device.
         size: The spatial size of the result. By default it is that of the logits.
         activation: With "sigmoid", classes may overlap. The result is then a (B, C, *size) boolean
             mask of where each probability is above a half.
@@ -34,7 +35,7 @@ def labels_from_logits(
         (B, *size) labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
 
     Raises:
-        ValueError: If a logit is NaN, or if `size` does not give a length for each axis.
+        ValueError: If a logit is NaN or +inf, or if `size` does not give a length for each axis.
 
     Example:
         >>> logits = torch.randn(1, 100, 8, 8, 8)
@@ -63,20 +64,22 @@ def predict(
     batch_size: int = 1,
     progress: bool = False,
 ) -> Tensor:
-    """The labels that a network gives to a scan, without ever storing all of its logits.
+    """The labels that a network gives to a scan, computed a few slices at a time.
 
     With a `window`, the labels are those of MONAI's `sliding_window_inference` with
     `mode="gaussian"`, followed by `labels_from_logits`, except where two classes tie to within
-    rounding. The blending buffer is one window long on the scan's longest axis. If the network
-    ends in a 1×1×1 convolution from fewer features to more classes, it holds those features.
+    rounding. The blending buffer is one window long, on the axis with the most windows. If the
+    network ends in a 1×1×1 convolution from fewer features to more classes, it holds the features.
 
     The network runs in evaluation mode and without gradients, and gets its mode back afterwards.
 
     Args:
-        net: A network from (B, channels, ...) to (B, C, ...) logits of the same size. Of a list of
-            outputs, the first counts. A list of networks is an ensemble, whose logits are averaged.
+        net: A network from (B, channels, ...) to (B, C, ...) logits of the same size, with no
+            softmax or sigmoid at its end. Of a list of outputs, the first counts. A list of
+            networks is an ensemble, whose logits are averaged.
         image: (B, channels, D, H, W) or (B, channels, H, W). The buffer and the result are on its
             device. So if it is on the CPU and the network on a GPU, the GPU holds only the windows.
+            Each window is converted to the type of the network's weights.
         window: The size of the network's input, usually that of its training patches. A smaller
             scan is padded with zeros. With None, the whole scan runs at once under `slabwise`.
         overlap: The share of a window that the next one covers too, from 0 to less than 1.
@@ -93,8 +96,8 @@ def predict(
         (B, *size) labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
 
     Raises:
-        ValueError: If a logit is NaN, or an argument is out of range, or there is both a `window`
-            and a `budget`.
+        ValueError: If a logit is NaN or +inf, or an argument is out of range, or there is both a
+            `window` and a `budget`.
         BudgetError: If the budget is too small. Its `least_bytes` is the least that would do.
 
     Example:
@@ -107,7 +110,7 @@ def predict(
     ensemble = Ensemble(nets, checks.checked_mirror(mirror, ndim))
     shares, taps = checks.checked_overlap(overlap, ndim), _taps(image, size)
     checks.check_activation(activation)
-    if not isinstance(batch_size, int) or batch_size < 1:
+    if not isinstance(batch_size, Integral) or batch_size < 1:
         raise ValueError(f"batch_size must be a whole number, at least 1, not {batch_size!r}")
 
     if window is None:

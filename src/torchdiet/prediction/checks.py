@@ -51,7 +51,7 @@ def _for_each_axis(name: str, value: Any, ndim: int) -> tuple[Any, ...]:
     if len(values) != ndim:
         raise ValueError(
             f"{name} has {len(values)} numbers, {values}, but the input has {ndim} spatial axes "
-            "after its batch and channel axes"
+            "after its batch and channel axes; if it has no batch axis, add one with [None]"
         )
     return values
 
@@ -77,7 +77,7 @@ def check_activation(activation: str) -> None:
 
 def checked_networks(net: Any) -> Sequence[Network]:
     """One network, or an ensemble, as a list."""
-    nets = list(net) if isinstance(net, list | tuple | nn.ModuleList) else [net]
+    nets = list(net) if isinstance(net, list | tuple) or type(net) is nn.ModuleList else [net]
     if not nets or not all(map(callable, nets)):
         kinds = ", ".join(type(one).__name__ for one in nets) or "an empty list"
         raise TypeError(f"net must be a network or a list of networks, not {kinds}")

@@ -33,22 +33,25 @@ class Ensemble(nn.Module):
         self.head: Head | None = None
         self._convs: tuple[Conv, ...] = ()
 
-    def device_or(self, default: torch.device) -> torch.device:
-        """Where the networks are. A function, or a module without tensors, is anywhere."""
-        tensor = next(itertools.chain(self.parameters(), self.buffers()), None)
-        return default if tensor is None else tensor.device
+    def as_input(self, x: Tensor) -> Tensor:
+        """`x` on the networks' device and in their type. A function gets it as it is."""
+        tensors = itertools.chain(self.parameters(), self.buffers())
+        return x.to(next((tensor for tensor in tensors if tensor.is_floating_point()), x))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Turn training and gradients off. Each layer gets its own mode back afterwards."""
-        modes = [(module, module.training) for module in self.modules()]
+        modes = [(module, _is_training(module)) for module in self.modules()]
         try:
-            self.eval()
+            for net in self.parts:
+                with contextlib.suppress(NotImplementedError):  # an exported network has one mode
+                    net.eval()
             with torch.no_grad():
                 yield
         finally:
-            for module, mode in modes:
-                module.training = mode
+            for module, mode in modes:  # parents come first, since `train` sets their children too
+                if _is_training(module) != mode:
+                    module.train(mode)
 
     def skip_heads(self, x: Tensor) -> None:
         """Leave out the networks' heads from now on, if their features are fewer than the classes.
@@ -98,6 +101,10 @@ class Ensemble(nn.Module):
         return total
 
 
+def _is_training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # frozen TorchScript has no such flag
+
+
 def _first_output(net: Network, x: Tensor) -> Any:
     """With deep supervision, the first output is the one at full resolution."""
     output = net(x.clone())  # a network may write to its input
@@ -114,7 +121,7 @@ def _checked_output(net: Network, axes: list[int], x: Tensor) -> Tensor:
         )
     if output.ndim != x.ndim or (len(output), *output.shape[2:]) != (len(x), *x.shape[2:]):
         raise ValueError(
-            f"the network turned an input of shape {tuple(x.shape)} into {tuple(output.shape)}, "
+            f"the network turned {tuple(x.shape[2:])} voxels into {tuple(output.shape[2:])}, "
             "but predict needs logits for every voxel; choose a window whose size it keeps"
         )
     return output.flip(axes) if axes else output

@@ -17,8 +17,8 @@ Activation = Literal["softmax", "sigmoid"]
 # CPU's last-level cache, and on a GPU larger chunks mean fewer kernel launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**22, 2**24
 NAN_MESSAGE = (
-    "the logits hold NaN, which has no label; look for NaN in the scan and in the weights, and "
-    "for an overflow in float16"
+    "the logits hold NaN or +inf, which have no label; look for NaN in the scan and in the "
+    "weights, and for an overflow in float16"
 )
 
 
@@ -123,10 +123,14 @@ class _Labeller:
             out[slices, ..., rows, :] = chunk > 0 if self._is_mask else chunk.max(1).indices
 
 
+def lowest_logit(dtype: torch.dtype) -> float:
+    """What stands for -inf in resampling, where a weight of 0 would turn that into NaN."""
+    return torch.finfo(dtype).min / 4
+
+
 def _make_finite(logits: Tensor) -> None:
-    """Refuse NaN. An infinite logit becomes a huge one, or a weight of 0 would turn it into NaN."""
+    """Refuse NaN, and +inf, which comes from an overflow. With -inf, a class is ruled out."""
     if not logits.sum().isfinite():
-        if logits.isnan().any():
+        if not logits.max() < torch.inf:
             raise ValueError(NAN_MESSAGE)
-        huge = torch.finfo(logits.dtype).max / 4
-        logits.clamp_(-huge, huge)
+        logits.clamp_(min=lowest_logit(logits.dtype))

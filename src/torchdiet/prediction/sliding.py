@@ -40,11 +40,10 @@ def labels_by_windows(
     window, sides = windows.weight.shape, scan.shape[1:]
     axis = max(range(len(sides)), key=lambda a: sides[a] / window[a])  # for the smallest buffer
     corners = sorted(itertools.product(*windows.starts), key=lambda corner: corner[axis])
-    device = ensemble.device_or(scan.device)
 
     def inputs_at(some: Sequence[Corner]) -> Tensor:
-        batch = torch.stack([_cut_out(scan, corner, window) for corner in some]).to(device)
-        return batch.squeeze(2) if slicewise else batch
+        batch = torch.stack([_cut_out(scan, corner, window) for corner in some])
+        return ensemble.as_input(batch.squeeze(2) if slicewise else batch)
 
     def finished_slabs() -> Iterator[Tensor]:
         buffer = None

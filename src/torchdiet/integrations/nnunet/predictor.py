@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
 from nnunetv2.configuration import default_num_processes
 from nnunetv2.inference.data_iterators import PreprocessAdapterFromNpy
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
@@ -45,7 +46,10 @@ class Predictor(nnUNetPredictor):
             return super().predict_from_data_iterator(
                 data_iterator, save_probabilities, num_processes_segmentation_export
             )
-        return self._predict_cases(data_iterator)
+        results = self._predict_cases(data_iterator)
+        if isinstance(data_iterator, MultiThreadedAugmenter):
+            data_iterator._finish()
+        return results
 
     def predict_single_npy_array(
         self,
@@ -120,6 +124,9 @@ class Predictor(nnUNetPredictor):
         with ThreadPoolExecutor(1) as writer, ensemble.evaluating():
             for case in cases:
                 scan, properties, file = case["data"], case["data_properties"], case["ofile"]
+                if isinstance(scan, str):  # a temporary file, which nnU-Net deletes too
+                    scan = np.load(scan)
+                    Path(case["data"]).unlink()
                 print(f"Predicting {Path(file).name if file else 'a scan'} with torchdiet")
                 labels = self._segment(ensemble, torch.as_tensor(scan), properties)
                 if writing:
@@ -146,8 +153,8 @@ class Predictor(nnUNetPredictor):
         if self.perform_everything_on_device:
             try:
                 labels = self._labels(ensemble, scan.to(self.device), properties)
-            except torch.OutOfMemoryError:
-                print("The GPU ran out of memory, so the windows are now blended on the CPU.")
+            except RuntimeError:  # cuDNN and cuBLAS report a full GPU with errors of their own
+                print("The GPU may be out of memory, so the windows are now blended on the CPU.")
         if labels is None:
             labels = self._labels(ensemble, scan.cpu(), properties)
         if self.label_manager.has_regions:  # then the labels are still a mask for each region
