@@ -17,7 +17,7 @@ from torchdiet.prediction import labeller
 def kernel(request):
     with contextlib.ExitStack() as stack:
         if request.param == "torch":
-            stack.enter_context(mock.patch.object(labeller, "can_load", lambda _: False))
+            stack.enter_context(mock.patch.object(labeller, "can_load", return_value=False))
         yield
 
 
@@ -130,7 +130,7 @@ def test_memory_does_not_grow_with_the_number_of_slices(kernel, device):
 
 def test_a_gpu_gets_few_launches():
     logits = torch.empty(1, 117, 80, 96, 80, device="meta")
-    with mock.patch.object(labeller, "_make_finite", lambda _: None):  # it needs values
+    with mock.patch.object(labeller, "_make_finite"):  # it needs values
         calls = count_computing_operators(lambda: labels_from_logits(logits, (120, 200, 170)))
     assert 0 < calls < 1000
 
