@@ -214,8 +214,10 @@ def test_it_writes_the_same_files(root, method, tmp_path):
     folder, workers = tmp_path / "labels", [1, 1] * (method == "predict_from_files")
     arguments = str(root / "scans"), str(folder), False, False, *workers
     stock, ours = load(nnUNetPredictor, root), load(Predictor, root)
+    folder.mkdir()  # nnU-Net's sequential method does not make it
     returned = getattr(stock, method)(*arguments)
     theirs = folder.rename(tmp_path / "stock")
+    folder.mkdir()
     assert getattr(ours, method)(*arguments) == returned
     assert sorted(os.listdir(folder)) == sorted(os.listdir(theirs))
     for file in folder.glob("*.json"):
