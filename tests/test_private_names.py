@@ -16,7 +16,8 @@ import torchdiet
 SOURCE = Path(torchdiet.__file__).parent
 OF_MODULES, OF_TENSORS = set(dir(torch.nn.Module())), set(dir(torch.Tensor))
 DOCUMENTED_BY_PYTHON = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_current_frames"}
-OF_OTHER_LIBRARIES = {"_filename_map"}  # IPython's
+# One of IPython's, one of batchgenerators' and one of nnU-Net's.
+OF_OTHER_LIBRARIES = {"_filename_map", "_finish", "_manage_input_and_output_lists"}
 TAKE_A_NAME = {"getattr", "hasattr", "setattr", "delattr", "attrgetter", "patched_attribute"}
 
 

@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from torchdiet.unet import UNet3d
 
 
-def _layers(in_channels: int, out_channels: int, stride: int = 1) -> list[nn.Module]:
+def _layers(in_channels: int, out_channels: int, stride: int = 1) -> nn.Sequential:
     conv = nn.Conv3d(in_channels, out_channels, 3, stride, padding=1)
-    return [conv, nn.InstanceNorm3d(out_channels, affine=True), nn.LeakyReLU(inplace=True)]
+    norm = nn.InstanceNorm3d(out_channels, affine=True)
+    return nn.Sequential(conv, norm, nn.LeakyReLU(inplace=True))
 
 
 def _block(in_channels: int, width: int, stride: int = 1) -> nn.Sequential:
     """A convolution, an instance norm and a leaky ReLU, and then the same three layers again."""
-    return nn.Sequential(*_layers(in_channels, width, stride), *_layers(width, width))
+    return nn.Sequential(_layers(in_channels, width, stride), _layers(width, width))
 
 
 class _PeerUNet(nn.Module):
@@ -45,14 +46,19 @@ class _PeerUNet(nn.Module):
         levels = [self.stem(x)]
         for down in self.down:
             levels.append(down(levels[-1]))
-        x = levels.pop()
-        for upsample, up, skip in zip(self.upsample, self.up, reversed(levels), strict=True):
-            x = upsample(x)
+        # Without gradients, the peak depends on which tensors the real networks keep a name for.
+        decoded = [levels[-1]]
+        for upsample, up, skip in zip(self.upsample, self.up, reversed(levels[:-1]), strict=True):
+            x = upsample(decoded[-1])
             if self.pooled:  # BasicUNet pads, and so makes a copy, even when no voxel is missing
                 missing = [skip.shape[axis] - x.shape[axis] for axis in (4, 3, 2)]
                 x = F.pad(x, [side for gap in missing for side in (0, gap)], "replicate")
-            x = up(torch.cat([skip, x], dim=1))
-        return self.head(x)
+                decoded.append(up(torch.cat([skip, x], dim=1)))
+            else:
+                x = torch.cat([skip, x], dim=1)
+                decoded = [up(x)]
+            del x
+        return self.head(decoded[-1])
 
 
 class NetworkChoice(NamedTuple):
