@@ -28,11 +28,11 @@ def labels_from_logits(
     Args:
         logits: (B, C, D, H, W) or (B, C, H, W), as floats of 16 to 64 bits, on any device.
         size: The spatial size of the result. By default it is that of the logits.
-        activation: With "sigmoid", classes may overlap. The result is then a (B, C, *size) boolean
-            mask of where each probability is above a half.
+        activation: With "sigmoid", classes may overlap. The result is then a `(B, C, *size)` mask
+            of where each probability is above a half.
 
     Returns:
-        (B, *size) labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
+        `(B, *size)` labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
 
     Raises:
         ValueError: If a logit is NaN or +inf, or if `size` does not give a length for each axis.
@@ -88,12 +88,12 @@ def predict(
         mirror: Spatial axes, counted from 0, or True for all. The logits are averaged over every
             combination of flips along them, so three axes take eight times as long.
         activation: With "sigmoid", classes are regions that may overlap. The result is then a
-            (B, C, *size) boolean mask of where each probability is above a half.
+            `(B, C, *size)` boolean mask of where each probability is above a half.
         batch_size: How many windows the network gets at once.
         progress: Whether to draw a progress bar on stderr.
 
     Returns:
-        (B, *size) labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
+        `(B, *size)` labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
 
     Raises:
         ValueError: If a logit is NaN or +inf, or an argument is out of range, or there is both a
