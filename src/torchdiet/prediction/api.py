@@ -32,7 +32,7 @@ def labels_from_logits(
             of where each probability is above a half.
 
     Returns:
-        `(B, *size)` labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
+        `(B, *size)` labels, as uint8 for up to 256 classes, then int16, and int32 above 32,768.
 
     Raises:
         ValueError: If a logit is NaN or +inf, or if `size` does not give a length for each axis.
@@ -93,7 +93,7 @@ def predict(
         progress: Whether to draw a progress bar on stderr.
 
     Returns:
-        `(B, *size)` labels: uint8 for up to 256 classes, then int16, and int32 above 32,768.
+        `(B, *size)` labels, as uint8 for up to 256 classes, then int16, and int32 above 32,768.
 
     Raises:
         ValueError: If a logit is NaN or +inf, or an argument is out of range, or there is both a
