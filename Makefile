@@ -44,14 +44,15 @@ gpu-check:  ## Test and time the library on this machine's CUDA device, and reco
 
 setup: $(VENV)/.installed
 
-# torch is installed first, so that TORCH decides which build is used. The tests need only nnU-Net's
-# losses and network, so its many dependencies are left out. Triton is added if torch did not bring
-# it. Triton has wheels only for Linux, so its absence is an error only on Linux with CONSTRAINTS.
+# torch is installed first, so that TORCH decides which build is used. The tests need only the losses of
+# nnU-Net and segmentation_models_pytorch, and nnU-Net's network, so their many dependencies are left
+# out. Triton is added if torch did not bring it. Triton has wheels only for Linux, so its absence is
+# an error only on Linux with CONSTRAINTS.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "$(TORCH)"
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL) --no-deps nnunetv2 dynamic-network-architectures
+	$(INSTALL) --no-deps nnunetv2 dynamic-network-architectures segmentation-models-pytorch
 	$(BIN)/python -c "import triton" 2>/dev/null \
 		|| $(INSTALL) --no-deps --only-binary :all: "$(TRITON)" \
 		|| { echo "Triton was not installed, so its tests cannot run."; \

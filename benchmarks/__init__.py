@@ -3,6 +3,7 @@
     __main__.py    the list of suites for a CPU. Start reading here.
     dice.py, chunks.py, head.py, coefficient.py, editing.py, estimating.py, slabs.py, leaks.py
                    those suites, a module for each feature
+    forms.py       the forms of the Dice loss that `dice.py` and `chunks.py` go through
     baselines.py   the losses in plain PyTorch that they are compared with
     processes.py   measuring time and resident memory in a fresh process
     report.py      the results files, and the tables of `book/benchmarks.md`

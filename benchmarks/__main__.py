@@ -26,6 +26,7 @@ from torchdiet.lab.record import stamp
 PEERS = ["monai", "nnunetv2"]
 SUITES = {
     "dice-speed": (dice.speed, PEERS),
+    "dice-peers": (dice.against_peers, [*PEERS, "segmentation-models-pytorch"]),
     "dice-memory": (dice.memory, PEERS),
     "dice-forms": (dice.forms, []),
     "dice-small": (dice.small, ["monai"]),

@@ -1,6 +1,10 @@
-"""The Dice loss as plain PyTorch, to be run eagerly or compiled."""
+"""What our losses are compared with: the plain formula, and a peer that is hard to import."""
 
+import importlib.metadata
+import importlib.util
+import sys
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -19,3 +23,13 @@ def plain(logits: Tensor, labels: Tensor) -> Tensor:
 def plain_with_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The plain Dice loss plus the cross-entropy."""
     return plain(logits, labels) + F.cross_entropy(logits.float(), labels[:, 0])
+
+
+def smp_losses() -> ModuleType:
+    """`segmentation_models_pytorch.losses`, without its parent, which needs torchvision."""
+    package = importlib.metadata.distribution("segmentation_models_pytorch")
+    path = package.locate_file("segmentation_models_pytorch/losses/__init__.py")
+    spec = importlib.util.spec_from_file_location("smp_losses", str(path))
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

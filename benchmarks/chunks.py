@@ -1,23 +1,18 @@
 """What the torch back end costs with the chunk sizes that it uses on CUDA, counted on a CPU."""
 
-import math
 from unittest import mock
 
 import torch
 
+from benchmarks.forms import FORMS, on_the_torch_back_end, with_classes
 from benchmarks.processes import in_fresh_process
 from benchmarks.report import Row, cell
-from torchdiet import DiceLoss, track_memory
+from torchdiet import track_memory
 from torchdiet._torch_private.profiler import profiling
 from torchdiet.dice import targets, tiling
 from torchdiet.dice.kernels.torch_ import labels as label_kernels
 
 SHAPE = (1, 117, 160, 192, 160)
-CASES = {
-    "Dice": {},
-    "Dice + cross-entropy, with an ignored label": {"lambda_ce": 1.0, "ignore_index": 255},
-    "The same with sigmoid": {"lambda_ce": 1.0, "ignore_index": 255, "activation": "sigmoid"},
-}
 
 
 def _is_a_call(scopes: tuple[str, ...]) -> bool:
@@ -26,19 +21,20 @@ def _is_a_call(scopes: tuple[str, ...]) -> bool:
 
 
 def _cost_of(name: str) -> Row:
-    logits = torch.empty(SHAPE).requires_grad_()  # counts and bytes do not depend on the values
-    labels = torch.arange(math.prod(SHAPE[2:])).remainder(SHAPE[1]).view(1, *SHAPE[2:])
-    loss = DiceLoss(backend="torch", **CASES[name])
+    shape = with_classes(FORMS[name], SHAPE)
+    logits = torch.zeros(shape).requires_grad_()  # counts and bytes do not depend on the values
+    loss, inputs = FORMS[name].loss, FORMS[name].inputs(shape)
     with (
+        on_the_torch_back_end(),
         mock.patch.object(tiling, "CPU_CHUNK", tiling.gpu_chunk(logits.numel())),
         mock.patch.object(label_kernels, "CPU_BINS", label_kernels.GPU_BINS),
         mock.patch.object(targets, "CPU_PIECE", targets.GPU_PIECE),
     ):
         with profiling() as events:
-            torch.autograd.grad(loss(logits, labels), logits)
+            torch.autograd.grad(loss(logits, *inputs), logits)
         calls = sum(e.device is None and _is_a_call(e.scopes) for e in events)
         with track_memory("cpu") as run:
-            torch.autograd.grad(loss(logits, labels), logits)
+            torch.autograd.grad(loss(logits, *inputs), logits)
     return {
         "": name,
         "Operator calls": cell(calls, "count"),
@@ -48,4 +44,4 @@ def _cost_of(name: str) -> Row:
 
 def cost() -> list[Row]:
     """Forward + backward at 1×117×160×192×160, label check included."""
-    return [in_fresh_process(_cost_of, name) for name in CASES]
+    return [in_fresh_process(_cost_of, name) for name in FORMS]

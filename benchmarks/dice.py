@@ -1,15 +1,18 @@
 """The time and memory of the Dice loss, against MONAI, nnU-Net and `torch.compile`."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.baselines import Loss, plain
+from benchmarks.forms import FORMS, on_the_torch_back_end
 from benchmarks.processes import added_by_rss, in_fresh_process, resident_bytes, timing_rows
 from benchmarks.report import Row, cell
-from torchdiet import DiceLoss, dice_loss, track_memory
+from torchdiet import DiceLoss, compare_times, dice_loss, track_memory
 from torchdiet.compat import monai, nnunet
 from torchdiet.display.units import format_shape
 from torchdiet.lab import brain
@@ -73,6 +76,56 @@ def small() -> list[Row]:
     shapes = [(8, 2, 256, 256), (2, 3, 128, 128, 128)]
     tables = [timing_rows(_small_steps, shape, repeats=61, warmup=3) for shape in shapes]
     return [row for rows in tables for row in rows]
+
+
+def _contenders(name: str, warm: bool) -> dict[str, Callable[[], object]]:
+    """A step of one form by us and by its peer. The warm comparison has two more contenders."""
+    torch.manual_seed(0)
+    ours, make_inputs, shape, make_peer = FORMS[name]
+    logits, inputs = torch.randn(shape, requires_grad=True), make_inputs(shape)
+
+    def step(loss: Callable[..., Tensor]) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(loss(logits, *inputs), logits)
+
+    peer = make_peer()
+    torch.testing.assert_close(ours(logits, *inputs), peer(logits, *inputs), msg=name)
+    steps = {"ours": step(ours), "peer": step(peer)}
+    if warm:
+        steps["torch"] = on_the_torch_back_end()(step(ours))
+        steps["compiled"] = step(torch.compile(peer))
+    return steps
+
+
+def _times_and_bytes(name: str, warm: bool) -> tuple[dict[str, Any], int]:
+    steps = _contenders(name, warm)
+    times = dict(compare_times(steps, repeats=15 if warm else 5, warmup=2, device="cpu"))
+    return times, added_by_rss(steps["ours"])
+
+
+def against_peers() -> list[Row]:
+    """Forward + backward of each drop-in's form, beside the loss that it replaces."""
+    rows = []
+    for name, form in FORMS.items():
+        if form.peer is None:
+            continue
+        warm, _ = in_fresh_process(_times_and_bytes, name, True, warm=True)
+        default, added = in_fresh_process(_times_and_bytes, name, False)
+        ours = warm["ours"]
+        rows.append(
+            {
+                "Peer and form": name,
+                "Logits": format_shape(form.shape),
+                "Our numba kernel": cell(ours.median, "seconds", ours.spread),
+                "The peer": cell(warm["peer"].median / ours.median, "ratio"),
+                "The peer, compiled": cell(warm["compiled"].median / ours.median, "ratio"),
+                "Our torch back end": cell(warm["torch"].median / ours.median, "ratio"),
+                "The peer, default allocator": cell(
+                    default["peer"].median / default["ours"].median, "ratio"
+                ),
+                "Beyond the gradient": cell(max(0, added - 4 * math.prod(form.shape)), "bytes"),
+            }
+        )
+    return rows
 
 
 def _forms() -> list[Row]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchdiet import DiceLoss, dice_sums, slabwise
-from torchdiet.compat import monai, nnunet
+from torchdiet.compat import monai, nnunet, smp
 
 CLASSES = 3
 
@@ -74,6 +74,19 @@ STREAMED = {
     "MONAI's, unreduced": (monai.DiceLoss(other_act=torch.tanh, reduction="none"), soft),
     "MONAI's Tversky": (monai.TverskyLoss(softmax=True, soft_label=True, batch=True), soft),
     "MONAI's generalised": (monai.GeneralizedDiceLoss(**FROM_LABELS), column),
+    "MONAI's focal": (monai.DiceFocalLoss(**FROM_LABELS, alpha=0.25, weight=weights()), column),
+    "MONAI's focal, apart": (monai.DiceFocalLoss(other_act=torch.tanh, gamma=0.5), soft),
+    "smp's Dice": (smp.DiceLoss("multiclass", ignore_index=CLASSES, classes=[1, 2]), with_gaps),
+    "smp's Jaccard": (smp.JaccardLoss("multilabel", log_loss=True), soft),
+    "smp's Tversky": (smp.TverskyLoss("multiclass", beta=0.7, gamma=2.0), column),
+    "smp's, binary": (
+        lambda x, y: smp.DiceLoss("binary")(x[:, :1], y),
+        functools.partial(labels, end=2),
+    ),
+    "nnU-Net's top k": (
+        nnunet.DC_and_topk_loss(BATCH, {"k": 30}, ignore_label=CLASSES),
+        functools.partial(with_gaps, channel=True, dtype=torch.int16),
+    ),
     "nnU-Net's": (
         nnunet.DC_and_CE_loss(BATCH, {}, ignore_label=CLASSES),
         functools.partial(with_gaps, channel=True, dtype=torch.int16),

@@ -12,7 +12,7 @@ from mps import NotOnMPS, like_mps
 from support import relative_error
 from ties import assert_labels_of, resampled
 from torchdiet import DeepSupervision, DiceHead, DiceLoss, capabilities, dice_sums, edit
-from torchdiet.compat import monai, nnunet
+from torchdiet.compat import monai, nnunet, smp
 from torchdiet.dice import tiling
 from torchdiet.dice.kernels import dispatch, label_sums
 from torchdiet.dice.kernels.torch_.backend import TorchBackend
@@ -84,6 +84,9 @@ LOSSES = {
     "monai DiceCE": lambda: monai.DiceCELoss(**FROM_LABELS, weight=torch.rand(3) + 1),
     "monai Tversky": lambda: monai.TverskyLoss(**FROM_LABELS, soft_label=True),
     "monai generalised": lambda: monai.GeneralizedDiceLoss(**FROM_LABELS),
+    "monai focal": lambda: monai.DiceFocalLoss(**FROM_LABELS, gamma=0.5, alpha=0.25, weight=2.0),
+    "smp": lambda: smp.TverskyLoss("multiclass", classes=[1, 2], class_weights=[1.0, 2.0, 3.0]),
+    "nnunet top k": lambda: nnunet.DC_and_topk_loss({}, {}, ignore_label=2),
     "nnunet Dice": lambda: nnunet.SoftDiceLoss(torch.nn.Softmax(1), clip_tp=1.0),
     "nnunet CE": lambda: nnunet.DC_and_CE_loss({"batch_dice": True}, {}, ignore_label=2),
     "nnunet BCE": lambda: lambda x, y: nnunet.DC_and_BCE_loss({}, {})(x, one_hot(y)),

@@ -8,7 +8,7 @@ import pytest
 
 import torchdiet
 from support import run_python
-from torchdiet.compat import monai, nnunet
+from torchdiet.compat import monai, nnunet, smp
 
 ON_FIRST_USE = {
     (f"torchdiet.{module}", name)
@@ -19,7 +19,7 @@ ON_FIRST_USE = {
 
 def test_importing_loads_no_heavy_dependency():
     loaded = run_python(
-        "import sys, torchdiet.compat.monai, torchdiet.compat.nnunet; print(*sys.modules)"
+        "import sys; from torchdiet.compat import monai, nnunet, smp; print(*sys.modules)"
     ).split()
     heavy = {"numba", "matplotlib", "nibabel", "IPython", "triton", "papermill", "torch._dynamo"}
     heavy |= {"monai", "nnunetv2", "lightning"}
@@ -62,7 +62,7 @@ def test_every_public_name_is_documented():
 
 def _public_functions():
     """Each exported function, and each exported class's own constructor and public methods."""
-    for module in (torchdiet, monai, nnunet):
+    for module in (torchdiet, monai, nnunet, smp):
         for name in module.__all__:
             exported = getattr(module, name)
             if not isinstance(exported, type):

@@ -10,7 +10,7 @@ from monai import losses as peers
 from monai.utils import LossReduction, Weight
 
 from support import MiB, assert_same_loss, value_and_gradient
-from torchdiet import track_memory
+from torchdiet import dice_sums, track_memory
 from torchdiet.compat import monai as ours
 
 pytestmark = pytest.mark.filterwarnings("ignore:single channel")
@@ -34,6 +34,8 @@ CHOICES = {
     "w_type": ("square", "simple", Weight.UNIFORM),
     "lambda_dice": (1.0, 0.3),
     "lambda_ce": (1.0, 0.0, 2.0),
+    "lambda_focal": (1.0, 0.0, 2.0),
+    "gamma": (2.0, 0, 0.5),
     "label_smoothing": (0.0, 0.0, 0.1),
     "ignore_index": (None, 0, 1, 255, -1),
 }
@@ -62,11 +64,17 @@ def test_any_options_match_monai(name, data):
     if name == "DiceCELoss" and options["reduction"] == "none":
         options["reduction"] = "mean"
     classes, dtype = choose(4, 2, 1), choose(torch.float32, torch.float64)
+    scored = classes - (not options["include_background"] and classes > 1)
+    if name == "DiceFocalLoss":
+        options["alpha"] = choose(None, 0.25, 1, torch.rand(scored).tolist())
     shape = (choose(2, 1), classes, *data.draw(st.lists(st.integers(3, 7), min_size=1, max_size=3)))
     if "weight" in accepted and choose(False, True):
-        dropped = name == "DiceLoss" and not options["include_background"] and classes > 1
-        options["weight"] = torch.rand(classes - dropped, dtype=dtype) + 0.1
-        if name == "DiceLoss":
+        options["weight"] = (
+            torch.rand(classes if name == "DiceCELoss" else scored, dtype=dtype) + 0.1
+        )
+        if name == "DiceFocalLoss" and scored == 1:  # MONAI refuses a list of one
+            options["weight"] = 2
+        elif name != "DiceCELoss":
             options["weight"] = choose(options["weight"], options["weight"].tolist(), 2)
 
     logits = torch.rand(shape, dtype=dtype) * 0.9 + 0.05
@@ -90,7 +98,9 @@ def test_any_options_match_monai(name, data):
     )
 
 
-@pytest.mark.parametrize("name", ["DiceLoss", "DiceCELoss", "TverskyLoss"])  # MONAI's fourth raises
+@pytest.mark.parametrize(
+    "name", sorted({*ours.__all__} - {"GeneralizedDiceLoss"})
+)  # MONAI's raises
 def test_a_target_that_needs_a_gradient_gets_it(name):
     logits, target = torch.randn(2, 3, 9), torch.rand(2, 3, 9)
     ours_loss, peer_loss = (getattr(side, name)(softmax=True) for side in (ours, peers))
@@ -108,16 +118,45 @@ def test_with_labels_the_gradient_is_the_only_large_allocation(name, dtype):
     assert run.added_bytes <= logits.nbytes + 12 * MiB
 
 
-def test_checkpoints_that_hold_monais_loss_load():
-    ours_loss, peer = (side.DiceCELoss(weight=torch.rand(3)) for side in (ours, peers))
+@pytest.mark.parametrize("name", ["DiceCELoss", "DiceFocalLoss"])
+def test_checkpoints_that_hold_monais_loss_load(name):
+    ours_loss, peer = (getattr(side, name)(weight=torch.rand(3)) for side in (ours, peers))
     ours_loss.load_state_dict(peer.state_dict())
     torch.testing.assert_close(ours_loss.state_dict(), peer.state_dict())
 
 
-def test_compiles_to_one_graph():
+@pytest.mark.parametrize("name", ["DiceCELoss", "DiceFocalLoss"])
+def test_compiles_to_one_graph(name):
     logits, labels = torch.randn(2, 3, 8, 8), torch.randint(3, (2, 1, 8, 8))
-    loss = ours.DiceCELoss(softmax=True, to_onehot_y=True, squared_pred=True)
+    loss = getattr(ours, name)(softmax=True, to_onehot_y=True, squared_pred=True)
     assert_same_loss(torch.compile(loss, fullgraph=True, backend="aot_eager"), loss, logits, labels)
+
+
+@pytest.mark.parametrize("gamma", [2.0, 0.1])
+def test_the_focal_term_of_extreme_logits(backend, gamma):
+    logits = torch.tensor([-300.0, -90, -17, 0, 17, 90, 300]).repeat(1, 2, 3)
+    target = torch.tensor([0.0, 1, 0.3]).repeat_interleave(7).repeat(1, 2, 1)
+
+    def focal(x):
+        options = {"activation": "sigmoid", "focal_gamma": gamma, "backend": backend.name}
+        sums = dice_sums(x.to(backend.device), target.to(backend.device), **options)
+        return (sums.focal.sum() / x.numel()).float().cpu()
+
+    assert_same_loss(focal, lambda x: peers.FocalLoss(gamma=gamma)(x, target), logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": -1}, "gamma must be finite and at least 0"),
+        ({"lambda_focal": -1}, "lambda_focal must be"),
+        ({"alpha": [0.1, 0.2]}, r"alpha has shape \(2,\) but 3 classes"),
+        ({"weight": [1, 2, 3], "include_background": False}, "2 classes are scored"),
+    ],
+)
+def test_bad_focal_options_are_explained(options, message):
+    with pytest.raises(ValueError, match=message):
+        ours.DiceFocalLoss(sigmoid=True, **options)(torch.zeros(1, 3, 4), torch.ones(1, 3, 4))
 
 
 def test_where_we_differ():

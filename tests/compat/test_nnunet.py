@@ -1,6 +1,7 @@
 import copy
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import MiB, assert_same_loss
+from support import MiB, assert_same_loss, value_and_gradient
 from torchdiet import track_memory
 from torchdiet.compat import nnunet as ours
 from torchdiet.compat.shared import recognise
+from torchdiet.dice import tiling
 
 pytest.importorskip("nnunetv2", reason="pip install --no-deps nnunetv2")
 from nnunetv2.training.loss import compound_losses, dice
@@ -203,3 +205,68 @@ def test_with_a_learned_mask_a_label_that_is_no_class_counts_for_none(label):
     loss = ours.SoftDiceLoss(torch.nn.Softmax(1), ddp=False)
     expected = loss(logits, one_hot, mask)
     torch.testing.assert_close(loss(logits, labels, mask.requires_grad_()), expected)
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@settings(max_examples=200)
+@given(st.data())
+def test_dice_and_top_k_matches(data):
+    choose, logits, labels, dice_options = draw_case(data)
+    weight = torch.rand(3, dtype=logits.dtype) + 0.1
+    extras = choose({}, {"weight": weight}, {"label_smoothing": 0.1}, {"ignore_index": 2})
+    options = {"weight_ce": choose(1, 0, 0.5), "weight_dice": choose(1, 2.0, 0)}
+    options["weight_dice"] += not options["weight_ce"]  # nnU-Net's loss must be a tensor
+    options |= {"soft_dice_kwargs": dice_options, "ce_kwargs": {"k": choose(15, 100)} | extras}
+    if choose(False, True):
+        options["ignore_label"], share = 3, choose(0.3, 0.95)
+        labels.flatten()[1:][torch.rand(labels.numel() - 1) < share] = 3
+    logits = choose(logits, logits.movedim(1, -1).contiguous().movedim(-1, 1))
+    target = choose(labels, labels.float(), labels.to(torch.int16))
+    kinds = ours.DC_and_topk_loss, peer("DC_and_topk_loss")
+    with mock.patch.object(tiling, "CPU_CHUNK", choose(2**21, 400)):
+        losses = (kind(**copy.deepcopy(options)) for kind in kinds)
+        assert_same_loss(*losses, logits, target, check_dtype=logits.dtype == torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_top_k_makes_one_gradient_and_a_few_values_for_each_voxel(dtype):
+    logits = torch.randn(1, 80, 96, 96, 64).to(dtype).requires_grad_()
+    labels = torch.randint(81, (1, 1, 96, 96, 64))
+    loss = ours.DC_and_topk_loss({}, {}, ignore_label=80)
+    with track_memory("cpu") as run:
+        loss(logits, labels).backward()
+    assert run.added_bytes <= logits.nbytes + 8 * labels.numel() + 20 * MiB
+
+
+def test_top_k_ignores_nan_at_ignored_voxels_and_backward_can_be_repeated(device):
+    logits, labels = torch.randn(2, 3, 20), torch.randint(3, (2, 1, 20))
+    loss, labels[..., :5] = ours.DC_and_topk_loss({}, {"k": 50}, ignore_label=3), 3
+    expected = value_and_gradient(loss, logits, labels)
+    logits[..., :5] = torch.nan
+    x = logits.to(device).requires_grad_()
+    value = loss(x, labels.to(device))
+    for _ in range(2):
+        actual = value, *torch.autograd.grad(value, x, retain_graph=True)
+        torch.testing.assert_close(actual, expected, check_device=False)
+
+
+def test_top_k_works_compiled_and_under_torch_func():
+    logits, labels = torch.randn(2, 3, 8, 8), torch.randint(3, (2, 1, 8, 8))
+    loss = ours.DC_and_topk_loss({}, {})
+    assert_same_loss(torch.compile(loss, fullgraph=True, backend="aot_eager"), loss, logits, labels)
+    expected = value_and_gradient(loss, logits, labels)[1]
+    torch.testing.assert_close(torch.func.grad(loss)(logits, labels), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "message"),
+    [
+        ({"k": 0}, torch.zeros(1, 1, 4), "k is a percentage"),
+        ({"weight": torch.ones(2)}, torch.zeros(1, 1, 4), "there are 3 classes"),
+        ({}, torch.zeros(1, 3, 4), r"needs labels of shape \(1, 1, 4\)"),
+        ({}, torch.full((1, 1, 4), 7), "label 7"),
+    ],
+)
+def test_bad_input_to_top_k_is_explained(options, target, message):
+    with pytest.raises(ValueError, match=message):
+        ours.DC_and_topk_loss({}, options)(torch.zeros(1, 3, 4), target)

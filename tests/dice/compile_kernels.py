@@ -35,6 +35,7 @@ FEW = [
     "2000 bfloat16 channels-last mask",
     "3 float16 odd sigmoid regions weights",
     "3 bfloat16 contiguous sigmoid regions weights",
+    "14 float32 contiguous focal",
 ]
 LAYOUTS = ["contiguous", "channels-last", "odd"]
 HEAVIEST = "soft class-weights ignore squares distance"
@@ -55,6 +56,15 @@ MANY = [
             ["bfloat16"],
             LAYOUTS,
             ["mask squares distance", "sigmoid regions weights", "soft distance", HEAVIEST],
+        ),
+    ),
+    *map(
+        " ".join,
+        itertools.product(
+            ["3", "14", "117", "2000"],
+            ["float16"],
+            LAYOUTS,
+            ["focal", "sigmoid soft squares focal"],
         ),
     ),
     *(
@@ -79,9 +89,11 @@ def problem(form):
         regions=None,
         mask=next((masks[name] for name in options if name in masks), None),
         ignore_index=255 if "ignore" in options else None,
-        cross_entropy=True,
+        cross_entropy="focal" not in options,
         squares="squares" in options,
         distance="distance" in options,
+        focal_gamma=2.0 if "focal" in options else None,
+        focal_alpha=0.25,
     )
     regions = list(range(n_classes)) if "regions" in options else None
     return logits, checked(task, regions, logits.shape, logits.device)

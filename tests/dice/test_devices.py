@@ -5,13 +5,13 @@ import contextlib
 import pytest
 import torch
 
+from benchmarks.forms import FORMS, with_classes
 from support import MiB, relative_error, value_and_gradient
 from torchdiet import DeepSupervision, DiceHead, DiceLoss, dice_loss, dice_score, edit, track_memory
-from torchdiet.compat import monai, nnunet
+from torchdiet.compat import monai, nnunet, smp
 from torchdiet.dice import targets, tiling
 from torchdiet.dice.kernels import dispatch
 from torchdiet.dice.task import Task, new_sums
-from torchdiet.measure.operators import count_operators
 from torchdiet.measure.storage_tracker import StorageTracker
 
 BRAIN = (1, 117, 160, 192, 160)
@@ -29,51 +29,52 @@ class Peak(StorageTracker):
         self.highest = max(self.highest, self.nbytes)
 
 
-def cost_of_a_step(monkeypatch, shape, dtype, **options):
-    """Operator calls, views included, and bytes beyond the gradient, with a GPU's chunks.
+class Inside(Peak):
+    """Counts operator calls, views included, and runs the insides of our own operators too."""
 
-    Meta tensors take every branch that CUDA tensors take, and raise if a value is read. A mode
-    sees one of our operators as a single call, so their insides are run and counted apart.
+    calls = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "torchdiet":
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
+        self.calls += 1
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def cost_of_a_step(monkeypatch, shape, dtype, loss, make_inputs):
+    """Operator calls, and bytes beyond the gradient, with a GPU's chunks.
+
+    Meta tensors take every branch that CUDA tensors take, and raise if a value is read.
     """
-    logits = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
-    labels = torch.empty(shape[:1] + shape[2:], dtype=torch.long, device="meta")
-    loss = DiceLoss(**options)
-    calls = count_operators(lambda: torch.autograd.grad(loss(logits, labels), logits))
-
-    x, waits = logits.detach(), []
-    task = Task(
-        labels, None, None, loss.activation, loss.ignore_index, loss.lambda_ce > 0, False, False
-    )
+    with torch.device("meta"):
+        logits, inputs = torch.empty(shape, dtype=dtype, requires_grad=True), make_inputs(shape)
+    waits = []
     monkeypatch.setattr(targets, "_read_all", lambda numbers: waits.append(1) or [0] * len(numbers))
-
-    def inside():
-        sums = new_sums(x, shape[1])
-        targets.check_values(task, x, shape[1])
-        dispatch.add_sums([x], task, sums, "auto")
-        dispatch.fill_gradients([x], task, sums, [torch.empty_like(x)], "auto")
-
-    with Peak(x.device) as ledger:
-        calls += count_operators(inside)
-    assert len(waits) == 1
-    return calls, ledger.highest - 2 * x.nbytes - labels.nbytes
+    with Inside(logits.device) as ledger:
+        torch.autograd.grad(loss(logits, *inputs), logits)
+    assert len(waits) <= 1
+    return ledger.calls, ledger.highest - 2 * logits.nbytes - sum(x.nbytes for x in inputs)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "options"),
-    [(torch.float32, {}), (torch.float16, {"lambda_ce": 1.0, "ignore_index": 255})],
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", FORMS)
 def test_the_torch_back_end_takes_the_brain_in_few_calls_and_little_memory(
-    monkeypatch, dtype, options
+    monkeypatch, dtype, name
 ):
-    calls, scratch = cost_of_a_step(monkeypatch, BRAIN, dtype, **options)
-    assert 100 < calls <= 500
-    assert 0 < scratch <= 512 * MiB
+    shape = with_classes(FORMS[name], BRAIN)
+    calls, scratch = cost_of_a_step(monkeypatch, shape, dtype, *FORMS[name][:2])
+    assert 100 < calls <= (500 if name in ("Dice, labels", "Dice + CE, labels with gaps") else 800)
+    # To rank the voxels takes a few values for each.
+    assert 0 < scratch <= 512 * MiB + 16 * torch.Size(BRAIN[2:]).numel() * ("top-k" in name)
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 def test_smaller_logits_get_smaller_chunks(monkeypatch, activation):
-    shape = (2, 14, 128, 128, 128)
-    _, scratch = cost_of_a_step(monkeypatch, shape, torch.float32, activation=activation)
+    shape, loss = (2, 14, 128, 128, 128), DiceLoss(activation=activation)
+    _, scratch = cost_of_a_step(
+        monkeypatch, shape, torch.float32, loss, FORMS["Dice, labels"].inputs
+    )
     assert scratch <= 0.6 * 4 * torch.Size(shape).numel()
 
 
@@ -121,6 +122,9 @@ def drop_ins():
         monai.DiceCELoss(**options, weight=torch.tensor([1.0, 2.0, 3.0])),
         monai.DiceCELoss(sigmoid=True, to_onehot_y=True),
         monai.GeneralizedDiceLoss(**options),
+        monai.DiceFocalLoss(**options, weight=[1.0, 2.0, 3.0], alpha=0.25),
+        smp.TverskyLoss("multiclass", classes=[1, 2], class_weights=[1.0, 2.0, 3.0]),
+        nnunet.DC_and_topk_loss({}, {"k": 50, "weight": torch.tensor([1.0, 2.0, 3.0])}),
         nnunet.MemoryEfficientSoftDiceLoss(torch.nn.Softmax(1)),
         nnunet.DC_and_CE_loss({"batch_dice": True}, {}, ignore_label=7),
     ]

@@ -18,9 +18,11 @@ from support import run_python
 from torchdiet import dice_loss
 from torchdiet.dice.kernels import dispatch
 from torchdiet.dice.kernels.numba_ import compiling
-from torchdiet.dice.kernels.numba_.intrinsics import exp, load, log, store
+from torchdiet.dice.kernels.numba_.exp_log import exp, log
+from torchdiet.dice.kernels.numba_.halves import get, put
+from torchdiet.dice.kernels.numba_.vectors import LANES, load, store
 from torchdiet.dice.task import Task
-from torchdiet.dice.tiling import boxes
+from torchdiet.dice.tiling import boxes, even_limit, split_voxels
 
 HALVES = [(torch.float16, torch.int16), (torch.bfloat16, torch.uint16)]
 
@@ -28,24 +30,31 @@ HALVES = [(torch.float16, torch.int16), (torch.bfloat16, torch.uint16)]
 @numba.njit
 def convert(source, destination):
     for i in range(len(source)):
-        store(destination, i, load(source, i))
+        put(destination, i, get(source, i))
 
 
-@numba.njit
-def exp_of(values):
-    return np.array([exp(value) for value in values])
+def of_vectors(function, values):
+    @numba.njit
+    def apply(row):
+        for t in range(0, row.shape[1], LANES):
+            store(row, 0, t, function(load(row, 0, t)))
+
+    row = np.pad(values, (0, -len(values) % LANES), mode="edge")[None]
+    apply(row)
+    return row[0, : len(values)]
 
 
 def test_the_polynomial_exp_is_as_accurate_as_it_says():
     x = -np.concatenate([np.linspace(0, 100, 200_001), [np.inf, 3e38]]).astype(np.float32)
-    assert np.abs(exp_of(x) - np.exp(x.astype(np.float64))).max() < 2e-7
-    assert math.isnan(exp_of(np.array([np.nan], np.float32))[0])
+    assert np.abs(of_vectors(exp, x) - np.exp(x.astype(np.float64))).max() < 2e-7
+    assert math.isnan(of_vectors(exp, np.array([np.nan], np.float32))[0])
 
 
 def test_the_polynomial_log_is_as_accurate_as_it_says():
     x = np.geomspace(1e-6, 1, 100_001, dtype=np.float32)
-    actual = numba.njit(lambda values: np.array([log(value) for value in values]))(x)
+    actual = of_vectors(log, x)
     np.testing.assert_allclose(actual, np.log(x.astype(np.float64)), rtol=2e-7)
+    np.testing.assert_allclose(of_vectors(log, 1 + x), np.log(1 + x, dtype=np.float64), rtol=3e-7)
 
 
 @pytest.mark.parametrize(("half", "bits"), HALVES)
@@ -74,6 +83,18 @@ def test_boxes_cover_each_element_once(shape, limit):
         assert visits[box].numel() <= limit
         visits[box] += 1
     assert (visits == 1).all()
+
+
+@given(st.lists(st.integers(1, 6), min_size=2, max_size=4), st.integers(1, 200))
+def test_splitting_gives_the_same_parts_as_the_boxes(shape, limit):
+    tensor = torch.randn(shape[0], 3, *shape[1:])
+    parts = split_voxels([tensor, None, tensor[:, :1]], limit)
+    expected = list(boxes(shape, even_limit(shape, limit)))
+    assert len(expected) == len(list(boxes(shape, limit)))
+    for box, (samples, (whole, absent, first)) in zip(expected, parts, strict=True):
+        assert (samples, absent) == (box[0], None)
+        assert torch.equal(whole, tensor[box[0], :, *box[1:]])
+        assert torch.equal(first, whole[:, :1])
 
 
 def step(logits, target):
@@ -146,7 +167,7 @@ def test_labels_changed_behind_autograds_back_cannot_crash_the_kernel():
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_the_operator_is_registered_correctly(backend):
     logits, target = torch.randn(2, 3, 4, 5, requires_grad=True), torch.randint(3, (2, 4, 5))
-    task = Task(target, None, None, "softmax", None, True, True, True)
+    task = Task(target, None, None, "softmax", None, True, True, True, 2.0, 0.25)
     layer = torch.randn(3, 3, requires_grad=True), torch.randn(3, requires_grad=True)
     for name, inputs in [("dice_sums", [logits]), ("head_sums", [logits, *layer])]:
         operator = getattr(torch.ops.torchdiet, name).default
@@ -179,20 +200,28 @@ def test_the_cache_of_an_older_version_is_not_used(tmp_path):
     """The update is to a function that the kernel inlines, so numba alone would not notice it."""
     package = tmp_path / "torchdiet"
     shutil.copytree(Path(torchdiet.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
+    folder = package / "dice" / "kernels" / "numba_"
+    (folder / "small_kernel.py").write_text(
+        "from .compiling import kernel\nfrom .halves import get\n"
+        "@kernel\ndef first(array):\n    return get(array, 0)\n"
+    )
 
     def result_and_cache_hits():
         return run_python(f"""
             import os, sys
             os.environ["NUMBA_CACHE_DIR"] = {str(tmp_path / "cache")!r}
             sys.path.insert(0, {str(tmp_path)!r})
-            from torchdiet.dice.kernels.numba_.two_class_kernels import _softmax
-            print(_softmax(0.0, 0.0, 1.0), sum(_softmax.stats.cache_hits.values()))
+            from torchdiet.dice.kernels.numba_.small_kernel import first
+            from numpy import uint16, array
+            print(first(array([0x3F80], uint16)), sum(first.stats.cache_hits.values()))
         """)
 
-    assert [result_and_cache_hits(), result_and_cache_hits()] == ["(0.5, 0.5) 0", "(0.5, 0.5) 1"]
-    inlined = package / "dice" / "kernels" / "numba_" / "intrinsics.py"
-    inlined.write_bytes(inlined.read_bytes().replace(b"math.exp", b"math.expm1"))
-    assert result_and_cache_hits() == "(0.0, 1.0) 0"
+    assert [result_and_cache_hits(), result_and_cache_hits()] == ["1.0 0", "1.0 1"]
+    inlined = folder / "halves.py"
+    inlined.write_bytes(
+        inlined.read_bytes().replace(b"widen(array[index])", b"-widen(array[index])")
+    )
+    assert result_and_cache_hits() == "-1.0 0"
 
 
 def test_the_names_in_the_signatures_are_those_of_the_back_ends():

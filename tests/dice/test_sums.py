@@ -11,15 +11,19 @@ from torchdiet.dice.kernels.torch_ import labels as label_kernels
 
 NAMES = [
     *["intersection", "predicted", "actual", "count"],
-    *["predicted_squares", "actual_squares", "distance", "cross_entropy"],
+    *["predicted_squares", "actual_squares", "distance", "focal", "cross_entropy"],
 ]
+OPTIONAL_ROWS = {"squares": [4, 5], "distance": [6], "focal_gamma": [7], "cross_entropy": [8]}
 NESTED = [[1, 2, 3], [2, 3], 3]
 
 
-def definitions(logits, g, weight, activation):
+def definitions(logits, g, weight, activation, gamma, alpha):
     x = logits.double()
     p = {"softmax": x.softmax(1), "sigmoid": x.sigmoid(), None: x}[activation]
     terms = [p * g, p, g, torch.ones_like(p), p * p, g * g, (p - g).abs()]
+    entropy = -g * x.sigmoid().log() - (1 - g) * (1 - x.sigmoid()).log()
+    balance = 1 if alpha is None else alpha * g + (1 - alpha) * (1 - g)
+    terms += [balance * (x * (1 - 2 * g)).sigmoid() ** gamma * entropy]
     if activation:
         terms += [-g * p.log() - (activation == "sigmoid") * (1 - g) * (1 - p).log()]
     return torch.stack([(weight * t).reshape(*x.shape[:2], -1).sum(2) for t in terms])
@@ -29,18 +33,25 @@ def one_hot(labels, classes):
     return F.one_hot(labels, classes).movedim(-1, 1).double()
 
 
-@generated(150, with_triton=14)
+@generated(400, with_triton=24)
 def test_every_sum_and_its_gradient(backend, choose):
     device = backend.device
     activation, dtype = (
         choose("softmax", "softmax", "sigmoid", None),
         choose(torch.float32, torch.float64),
     )
-    # Each has its own path through the numba kernels. One channel takes a dense target.
+    # One channel takes a dense target.
     classes = choose(3, 2, 8, *[1] * (activation != "softmax"))
     shape = (choose(1, 3), classes, *[choose(*range(1, 8)) for _ in range(choose(0, 1, 2, 3))])
     logits, labels = torch.randn(shape, dtype=dtype), torch.randint(classes, (shape[0], *shape[2:]))
-    options = {"squares": True, "distance": True, "cross_entropy": activation is not None}
+    # Softmax with labels has faster paths, but only without some of the optional sums.
+    gamma, alpha = choose(2.0, 0.0, 0.7), choose(None, 0.25, 1.0, 0.0)
+    optional = {"squares": True, "distance": True, "focal_gamma": gamma, "cross_entropy": True}
+    all_but_focal = ["squares", "distance", "cross_entropy"]
+    asked = choose([*optional], all_but_focal, ["cross_entropy"], ["focal_gamma"], [])
+    options = {key: optional[key] for key in asked if activation or key != "cross_entropy"}
+    rows = [0, 1, 2, 3, *(row for key in options for row in OPTIONAL_ROWS[key])]
+    options["focal_alpha"] = alpha
 
     kind = choose(
         "labels",
@@ -69,16 +80,18 @@ def test_every_sum_and_its_gradient(backend, choose):
 
     def ours(x):
         sums = dice_sums(x.to(device), target.to(device), activation=activation, **options)
-        return torch.stack([getattr(sums, n) for n in NAMES[: 8 if activation else 7]]).cpu()
+        return torch.stack([getattr(sums, NAMES[row]) for row in rows]).cpu()
 
-    scale = torch.randn(8 if activation else 7, *shape[:2], dtype=torch.float64)
+    scale = torch.randn(len(rows), *shape[:2], dtype=torch.float64)
     with pytest.MonkeyPatch.context() as patch:
         for name in choose([], ["CPU_CHUNK", "GPU_CHUNK"]):
             patch.setattr(tiling, name, 400)
         patch.setattr(label_kernels, "CPU_BINS", choose(1, 100))  # as a GPU has them
         actual = value_and_gradient(ours, logits, scale=scale)
     expected = value_and_gradient(
-        definitions, logits.double(), g.double(), weight, activation, scale=scale
+        lambda x: definitions(x, g.double(), weight, activation, gamma, alpha)[rows],
+        logits.double(),
+        scale=scale,
     )
     tolerance = 1e-5 if dtype == torch.float32 else 1e-11
     assert max(map(relative_error, actual, expected)) <= tolerance

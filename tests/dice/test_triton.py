@@ -15,6 +15,7 @@ import torch
 from support import relative_error, value_and_gradient
 from torchdiet import DiceHead, dice_loss, estimate
 from torchdiet.dice.kernels.dispatch import check_backend, choose
+from torchdiet.dice.kernels.numba_.backend import NumbaBackend
 from torchdiet.dice.kernels.torch_.backend import TorchBackend
 from torchdiet.dice.kernels.triton_ import backend as triton_backend
 from torchdiet.dice.task import Task, new_sums
@@ -142,9 +143,9 @@ def auto_chooses(logits):
 def test_one_switch_decides_what_auto_means_on_cuda(monkeypatch, switch, capability, chosen):
     monkeypatch.setattr(triton_backend, "AUTO_ON_CUDA", switch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    on_cuda = SimpleNamespace(shape=(1, 3, 8), ndim=3, is_cuda=True, device="cuda:0")
+    on_cuda = SimpleNamespace(shape=(1, 3, 8), ndim=3, is_cuda=True, is_cpu=False, device="cuda:0")
     assert auto_chooses(on_cuda) is chosen
-    assert auto_chooses(torch.zeros(1, 3, 8)) is TorchBackend
+    assert auto_chooses(torch.zeros(1, 3, 8)) is NumbaBackend
 
 
 def test_misuse_is_explained(monkeypatch):
@@ -162,7 +163,8 @@ def test_rocm_is_refused(monkeypatch):
     with pytest.raises(ValueError, match=r"built for ROCm 7\.0; use backend='auto'"):
         check_backend("triton", torch.device("cuda"))
     monkeypatch.setattr(triton_backend, "AUTO_ON_CUDA", "triton")
-    assert auto_chooses(SimpleNamespace(shape=(1, 3, 8), ndim=3, is_cuda=True)) is TorchBackend
+    on_cuda = SimpleNamespace(shape=(1, 3, 8), ndim=3, is_cuda=True, is_cpu=False)
+    assert auto_chooses(on_cuda) is TorchBackend
 
 
 def compiled_reports():

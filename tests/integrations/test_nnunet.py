@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import run_on_two_ranks
+from support import assert_same_loss, run_on_two_ranks
 from torchdiet.lab import load_subject
 
 pytest.importorskip("batchgenerators", reason="nnU-Net's own requirements are not installed")
@@ -203,3 +203,14 @@ def test_other_trainers_keep_their_steps_and_their_changes_to_the_loss(root, mon
     monkeypatch.setenv("nnUNet_results", str(root / "mixed"))
     for ours, stock in [(nnUNetTrainerDiet, nnUNetTrainer), (Both, OwnStep)]:
         np.testing.assert_allclose(losses(ours), losses(stock), rtol=0, atol=1e-4)
+
+
+def test_the_top_k_trainers_loss_is_replaced():
+    from nnunetv2.training.loss.compound_losses import DC_and_topk_loss
+
+    from torchdiet.integrations.nnunet.losses import with_drop_ins
+
+    stock = DC_and_topk_loss({"batch_dice": True, "ddp": False}, {"k": 20}, 2, 3, ignore_label=3)
+    ours = with_drop_ins(stock, uses_every_output=False)
+    assert type(ours).__module__ == "torchdiet.compat.nnunet"
+    assert_same_loss(ours, stock, torch.randn(2, 3, 8, 8), torch.randint(4, (2, 1, 8, 8)))

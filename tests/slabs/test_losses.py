@@ -26,6 +26,7 @@ from torchdiet import (
     track_memory,
 )
 from torchdiet._torch_private.compiled import running_eagerly
+from torchdiet.compat import nnunet
 from torchdiet.slabs.execute import sweep_function
 from torchdiet.slabs.trace import losses
 
@@ -95,7 +96,14 @@ def test_the_budget_counts_the_loss_and_the_target(name, head, device):
         assert run.added_bytes + inputs <= model.plan(x, **keywords).peak_bytes <= budget
 
 
-@pytest.mark.parametrize("loss", [DiceLoss(lambda_ce=1.0), nn.CrossEntropyLoss()])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        DiceLoss(lambda_ce=1.0),
+        nn.CrossEntropyLoss(),
+        nnunet.DC_and_topk_loss({}, {"weight": torch.linspace(1, 2, 100)}),
+    ],
+)
 def test_a_step_takes_less_memory_than_its_logits(loss, device):
     net, x = shallow(classes=100).to(device), torch.randn(1, 1, 256, 32, 24, device=device)
     target, logits = labels(x.shape, 100).to(device), 100 * x.nbytes
@@ -104,7 +112,9 @@ def test_a_step_takes_less_memory_than_its_logits(loss, device):
     with track_memory(device) as run:
         model(x, target=target).backward()
     assert run.added_bytes < logits // 3
-    assert "The loss is computed in slabs" in repr(model.plan(x, target=target))
+    ranks = isinstance(loss, nnunet.DC_and_topk_loss)  # which needs one value for each voxel
+    summary = "The loss needs about" if ranks else "The loss is computed in slabs"
+    assert summary in repr(model.plan(x, target=target))
 
 
 def test_autocast_is_as_accurate_as_the_plain_models(device):

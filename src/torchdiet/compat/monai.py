@@ -8,19 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from torchdiet.capabilities import copy_to
-from torchdiet.compat.shared import Activation, UserActivation, cross_entropy, sums_of
-from torchdiet.dice.formulas import DiceSums, inverse_volumes
+from torchdiet.compat.focal import FocalTerm
+from torchdiet.compat.shared import (
+    Activation,
+    ArgumentError,
+    UserActivation,
+    cross_entropy,
+    sums_of,
+)
+from torchdiet.dice.formulas import DiceSums, check_non_negative, inverse_volumes
 from torchdiet.dice.targets import check_input
 from torchdiet.dice.task import ActivationName, working_type
 
-__all__ = ["DiceCELoss", "DiceLoss", "GeneralizedDiceLoss", "TverskyLoss"]
+__all__ = ["DiceCELoss", "DiceFocalLoss", "DiceLoss", "GeneralizedDiceLoss", "TverskyLoss"]
 
 ReductionName = Literal["mean", "sum", "none"]
 _VOLUME_POWERS = {"uniform": 0, "simple": 1, "square": 2}
-
-
-class _ShapeError(ValueError, AssertionError):
-    """A target of the wrong shape. MONAI's callers expect AssertionError, and ours ValueError."""
 
 
 def _choice(name: str, value: Any, allowed: Sequence[str]) -> Any:
@@ -68,11 +71,12 @@ class _OverlapLoss(nn.Module):
         return self.loss_and_sums(input, target, fused_activation=None)[0]
 
     def loss_and_sums(
-        self, input: Tensor, target: Tensor, fused_activation: ActivationName
+        self, input: Tensor, target: Tensor, fused_activation: ActivationName, **focal: Any
     ) -> tuple[Tensor, DiceSums | None]:
-        """The loss, and the sums for a cross-entropy if the same pass can give them.
+        """The loss, and the sums for a second term if the same pass can give them, or else None.
 
-        It can if this loss's activation is `fused_activation`. Otherwise the sums are None.
+        It can give a cross-entropy if this loss's activation is `fused_activation`. It can give
+        the focal term with the options `focal` if the kernels get the input itself.
         """
         check_input("input", input)
         x, activation = self._activate(input)
@@ -82,7 +86,8 @@ class _OverlapLoss(nn.Module):
         soft = self.soft_label and not self.squared_pred
         options: dict[str, Any] = {"ignore_index": ignore_index, "check_target": self.check_target}
         options |= {"squares": self.squared_pred, "distance": soft}
-        sums = sums_of(x, target, activation, mask, cross_entropy=fused, **options)
+        focal = focal if x is input else {}
+        sums = sums_of(x, target, activation, mask, cross_entropy=fused, **options, **focal)
 
         hits, predicted, actual = sums.intersection, sums.predicted, sums.actual
         if self.squared_pred:
@@ -97,7 +102,7 @@ class _OverlapLoss(nn.Module):
         terms = terms[:, :, 0 if self.include_background or x.shape[1] == 1 else 1 :]
         losses = self._formula(*(terms.sum(1) if self.batch else terms).unbind())
         losses = losses.to(working_type(x, *[target] * dense))
-        return self._reduce(losses, x.ndim - 2), sums if fused else None
+        return self._reduce(losses, x.ndim - 2), sums if fused or focal else None
 
     def _activate(self, input: Tensor) -> tuple[Tensor, ActivationName]:
         """The input and the activation to pass to `sums_of`."""
@@ -117,7 +122,7 @@ class _OverlapLoss(nn.Module):
         dense = not self.to_onehot_y or x.shape[1] == 1
         expected = tuple(x.shape) if dense else (x.shape[0], 1, *x.shape[2:])
         if tuple(target.shape) != expected:
-            raise _ShapeError(
+            raise ArgumentError(
                 f"target has shape {tuple(target.shape)}, but input of shape {tuple(x.shape)} "
                 f"needs {expected} when to_onehot_y={self.to_onehot_y}"
             )
@@ -305,7 +310,22 @@ class GeneralizedDiceLoss(_OverlapLoss):
         return 1 - (common + self.smooth_nr) / (total + self.smooth_dr)
 
 
-class DiceCELoss(nn.Module):
+class _CompoundLoss(nn.Module):
+    """The base class of the losses that add a second term to a Dice loss."""
+
+    dice: DiceLoss
+
+    @property
+    def check_target(self) -> bool:
+        """False skips the check of the labels, which makes Python wait for a GPU."""
+        return self.dice.check_target
+
+    @check_target.setter
+    def check_target(self, check: bool) -> None:
+        self.dice.check_target = check
+
+
+class DiceCELoss(_CompoundLoss):
     """A drop-in for `monai.losses.DiceCELoss`: the Dice loss plus the cross-entropy.
 
     With `softmax=True`, one pass over the logits gives both terms, and the gradient is the only
@@ -363,15 +383,6 @@ class DiceCELoss(nn.Module):
         self.binary_cross_entropy = nn.BCEWithLogitsLoss(pos_weight=weight, reduction=reduction)
         self.lambda_dice, self.lambda_ce = lambda_dice, lambda_ce
 
-    @property
-    def check_target(self) -> bool:
-        """False skips the check of the labels, which makes Python wait for a GPU."""
-        return self.dice.check_target
-
-    @check_target.setter
-    def check_target(self, check: bool) -> None:
-        self.dice.check_target = check
-
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of (B, C, ...) against a target of that shape, or of (B, 1, ...) labels."""
         if input.shape[1] > 1:
@@ -407,3 +418,61 @@ class DiceCELoss(nn.Module):
             input, target, "softmax", None, check_target=self.check_target, cross_entropy=True
         )
         return cross_entropy(sums, self.cross_entropy, from_labels).to(dtype)
+
+
+class DiceFocalLoss(_CompoundLoss):
+    """A drop-in for `monai.losses.DiceFocalLoss`: the Dice loss plus the focal loss.
+
+    One pass over the logits gives both terms. As in MONAI, the focal term takes a sigmoid of each
+    logit, even with `softmax=True`. A `state_dict` of MONAI's loss loads.
+
+    The call and the other arguments are those of the `DiceLoss` in this module.
+    `include_background` and `weight` apply to both terms.
+
+    Args:
+        reduction: "mean", "sum" or "none". "none" keeps a focal term for each voxel and class, so
+            less memory is saved.
+        gamma: The focal term's exponent. The larger it is, the less the easy voxels count.
+        lambda_dice: The factor of the Dice term.
+        lambda_focal: The factor of the focal term.
+        alpha: In the focal term, weigh the positives by this and the negatives by 1 minus it.
+
+    Example:
+        >>> criterion = DiceFocalLoss(softmax=True, to_onehot_y=True)
+        >>> round(criterion(torch.zeros(1, 2, 4), torch.tensor([[[0, 0, 1, 1]]])).item(), 3)
+        0.673
+    """
+
+    def __init__(
+        self,
+        include_background: bool = True,
+        to_onehot_y: bool = False,
+        sigmoid: bool = False,
+        softmax: bool = False,
+        other_act: UserActivation | None = None,
+        squared_pred: bool = False,
+        jaccard: bool = False,
+        reduction: ReductionName = "mean",
+        smooth_nr: float = 1e-5,
+        smooth_dr: float = 1e-5,
+        batch: bool = False,
+        gamma: float = 2.0,
+        weight: Sequence[float] | float | Tensor | None = None,
+        lambda_dice: float = 1.0,
+        lambda_focal: float = 1.0,
+        alpha: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_non_negative(lambda_dice=lambda_dice, lambda_focal=lambda_focal)
+        inputs = include_background, to_onehot_y, sigmoid, softmax, other_act
+        self.dice = DiceLoss(
+            *inputs, squared_pred, jaccard, reduction, smooth_nr, smooth_dr, batch, weight
+        )
+        self.focal = FocalTerm(include_background, gamma, weight, alpha, self.dice.reduction)
+        self.lambda_dice, self.lambda_focal = lambda_dice, lambda_focal
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """The loss of (B, C, ...) against a target of that shape, or of (B, 1, ...) labels."""
+        dice, sums = self.dice.loss_and_sums(input, target, None, **self.focal.options())
+        focal = self.focal(input, target, sums).to(dice.dtype)
+        return self.lambda_dice * dice + self.lambda_focal * focal

@@ -6,12 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchdiet.capabilities import copy_to
 from torchdiet.compat.shared import Activation, UserActivation, cross_entropy, sums_of
+from torchdiet.dice.entropy import VoxelCrossEntropy
 from torchdiet.dice.formulas import DiceSums, ratio
 from torchdiet.dice.targets import check_input
 from torchdiet.dice.task import working_type
+from torchdiet.dice.transforms import needs_plain_autograd
 
-__all__ = ["DC_and_BCE_loss", "DC_and_CE_loss", "MemoryEfficientSoftDiceLoss", "SoftDiceLoss"]
+__all__ = [
+    "DC_and_BCE_loss",
+    "DC_and_CE_loss",
+    "DC_and_topk_loss",
+    "MemoryEfficientSoftDiceLoss",
+    "SoftDiceLoss",
+]
 
 _SMALLEST_DENOMINATOR = 1e-8  # as in nnunetv2/training/loss/dice.py
 
@@ -141,7 +150,21 @@ class _CompoundLoss(nn.Module):
         self._activation = activation
 
 
-class DC_and_CE_loss(_CompoundLoss):
+class _LabelLoss(_CompoundLoss):
+    """The base class of the compound losses that take a softmax and labels."""
+
+    ignore_label: int | None
+
+    def _dice(self, sums: DiceSums, net_output: Tensor, target: Tensor) -> Tensor:
+        if (formula := _formula_of(self.dc, self._activation)) is not None:
+            return formula(sums)
+        if self.ignore_label is None:
+            return self.dc(net_output, target, loss_mask=None)
+        counted = target != self.ignore_label
+        return self.dc(net_output, target * counted, loss_mask=counted)
+
+
+class DC_and_CE_loss(_LabelLoss):
     """A drop-in for nnU-Net's usual loss: the cross-entropy minus the Dice score, after a softmax.
 
     The original is in `nnunetv2.training.loss.compound_losses`. Call it as
@@ -197,14 +220,6 @@ class DC_and_CE_loss(_CompoundLoss):
             entropy = self.ce(net_output.to(dtype), labels)
             loss = loss + self.weight_ce * entropy.where(sums.actual.any(), 0)
         return loss
-
-    def _dice(self, sums: DiceSums, net_output: Tensor, target: Tensor) -> Tensor:
-        if (formula := _formula_of(self.dc, self._activation)) is not None:
-            return formula(sums)
-        if self.ignore_label is None:
-            return self.dc(net_output, target, loss_mask=None)
-        counted = target != self.ignore_label
-        return self.dc(net_output, target * counted, loss_mask=counted)
 
 
 class DC_and_BCE_loss(_CompoundLoss):
@@ -270,3 +285,93 @@ class DC_and_BCE_loss(_CompoundLoss):
             entropy = self.ce(net_output.to(dtype), target.to(dtype))
             entropy = entropy if mask is None else ratio((entropy * mask).sum(), size, empty=0.0)
         return self.weight_ce * entropy.to(dtype) + self.weight_dice * dice
+
+
+class _TopKLoss(nn.CrossEntropyLoss):
+    """The options of nnU-Net's `TopKLoss`. Calling it gives the cross-entropy of each voxel."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        k: float = 10,
+        label_smoothing: float = 0,
+    ) -> None:
+        super().__init__(weight, None, ignore_index, None, "none", label_smoothing)
+        if not 0 < k <= 100:
+            raise ValueError(f"k is a percentage, so it must be above 0 and at most 100, not {k}")
+        self.k = k
+
+    def weighted(self, terms: Tensor, labels: Tensor, n_classes: int) -> Tensor:
+        """Multiply each voxel's term by the weight of its label."""
+        if self.weight is None:
+            return terms
+        if self.weight.shape != (n_classes,):
+            shape = tuple(self.weight.shape)
+            raise ValueError(f"weight has shape {shape} but there are {n_classes} classes")
+        weights = copy_to(self.weight.to(terms.dtype), terms.device)
+        return terms * weights[labels.long().clamp(0, n_classes - 1)]
+
+    def mean_of_largest(self, terms: Tensor) -> Tensor:
+        """The mean of the largest k percent of the terms, of which there is at least one."""
+        count = max(1, int(terms.numel() * self.k / 100))
+        return terms.flatten().topk(count, sorted=False).values.mean()
+
+
+class DC_and_topk_loss(_LabelLoss):
+    """A drop-in for nnU-Net's loss that takes the cross-entropy of the hardest voxels only.
+
+    The original is in `nnunetv2.training.loss.compound_losses`. The call and the other arguments
+    are those of `DC_and_CE_loss`. To rank the voxels it keeps one value for each, but the gradient
+    is still the only tensor of the logits' size.
+
+    Args:
+        soft_dice_kwargs: Arguments for `SoftDiceLoss`.
+        ce_kwargs: `k`, the percentage of the batch's voxels that count, which is 10 by default.
+            Also `weight`, `ignore_index`, and `label_smoothing`, which saves less memory.
+
+    Example:
+        >>> criterion = DC_and_topk_loss({"smooth": 1e-5}, {"k": 50})
+        >>> round(criterion(torch.zeros(1, 2, 4), torch.tensor([[[0, 0, 1, 1]]])).item(), 3)
+        0.193
+    """
+
+    def __init__(
+        self,
+        soft_dice_kwargs: dict[str, Any],
+        ce_kwargs: dict[str, Any],
+        weight_ce: float = 1,
+        weight_dice: float = 1,
+        ignore_label: int | None = None,
+    ) -> None:
+        super().__init__(SoftDiceLoss, _softmax, soft_dice_kwargs)
+        self.weight_ce, self.weight_dice = weight_ce, weight_dice
+        self.ignore_label = ignore_label
+        ignoring: dict[str, Any] = {} if ignore_label is None else {"ignore_index": ignore_label}
+        self.ce = _TopKLoss(**ce_kwargs | ignoring)
+
+    def forward(self, net_output: Tensor, target: Tensor) -> Tensor:
+        """The loss of (B, C, ...) logits against (B, 1, ...) labels."""
+        check_input("net_output", net_output)
+        (batch, n_classes, *sides), dtype = net_output.shape, working_type(net_output)
+        if tuple(target.shape) not in ((batch, 1, *sides), (batch, *sides)):
+            raise ValueError(
+                f"target has shape {tuple(target.shape)}, but net_output of shape "
+                f"{tuple(net_output.shape)} needs labels of shape {(batch, 1, *sides)}"
+            )
+        labels = target.detach() if target.ndim < net_output.ndim else target.detach()[:, 0]
+        x, terms = net_output, None
+        needs_autograd = torch.compiler.is_compiling() or needs_plain_autograd(x)
+        if self.weight_ce != 0 and not (self.ce.label_smoothing or needs_autograd):
+            x, terms = VoxelCrossEntropy.apply(x, labels, self.ce.ignore_index)
+            terms = self.ce.weighted(terms, labels, n_classes)
+        options = {"check_target": self.check_target, "ignore_index": self.ignore_label}
+        sums = sums_of(x, labels, "softmax", None, **options)
+
+        loss = net_output.new_zeros((), dtype=dtype)
+        if self.weight_dice != 0:
+            loss = loss + self.weight_dice * self._dice(sums, net_output, target)
+        if self.weight_ce != 0:
+            terms = self.ce(net_output.to(dtype), labels.long()) if terms is None else terms
+            loss = loss + self.weight_ce * self.ce.mean_of_largest(terms)
+        return loss

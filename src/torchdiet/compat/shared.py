@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from torchdiet.capabilities import copy_to
 from torchdiet.dice.formulas import DiceSums, ratio
-from torchdiet.dice.kernels.torch_.dense import whole_sums
+from torchdiet.dice.kernels.torch_.definitions import whole_sums
 from torchdiet.dice.sums import dice_sums
 from torchdiet.dice.task import ActivationName, Task
 
@@ -17,6 +17,10 @@ UserActivation = Callable[[Tensor], Tensor]
 
 _SOFTMAX = (torch.softmax, F.softmax, torch.special.softmax, "softmax")
 _SIGMOID = (torch.sigmoid, torch.special.expit, "sigmoid")
+
+
+class ArgumentError(ValueError, AssertionError):
+    """A bad argument. The original's callers expect an AssertionError, and ours a ValueError."""
 
 
 def recognise(function: Callable[..., Any] | None) -> ActivationName:

@@ -9,6 +9,7 @@ one-hot g, and the formulas are plain autograd on its small results. Start with 
     loss.py          `dice_loss` and `DiceLoss`
     head.py          `DiceHead`, which fuses the network's last convolution with the loss
     supervision.py   `DeepSupervision`, for outputs of several resolutions
+    entropy.py       the cross-entropy of each voxel, for losses that rank the voxels
     metric.py        `dice_coefficient` and `dice_score`
     task.py          `Task`, the target, mask and options that a kernel gets, and the rows of sums
     targets.py       the checks on logits, targets and masks
@@ -19,7 +20,7 @@ one-hot g, and the formulas are plain autograd on its small results. Start with 
     kernels/         the torch, numba and Triton back ends
 
 A new loss is a formula over `DiceSums`, and needs no kernel. A new sum is a row in `task.py`, with
-its definition in `kernels/torch_/dense.py`. A new back end is a folder in `kernels/`.
+its definition in `kernels/torch_/definitions.py`. A new back end is a folder in `kernels/`.
 
 This package uses only public PyTorch names.
 """

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdiet.dice.ranks import add_over_ranks
-from torchdiet.dice.task import CE, COUNT, DISTANCE, GG, PP, G, I, P
+from torchdiet.dice.task import CE, COUNT, DISTANCE, FOCAL, GG, PP, G, I, P
 from torchdiet.display.tables import PrintsAsTable, Table
 from torchdiet.display.units import format_number
 
@@ -60,7 +60,8 @@ class DiceSums(PrintsAsTable):
 
     def _optional(self, row: int, option: str) -> Tensor:
         if option not in self._asked_for:
-            raise ValueError(f"this sum was not computed; pass {option}=True to dice_sums")
+            argument = "focal_gamma=2.0" if option == "focal" else f"{option}=True"
+            raise ValueError(f"this sum was not computed; pass {argument} to dice_sums")
         return self._rows[row]
 
     @property
@@ -102,6 +103,11 @@ class DiceSums(PrintsAsTable):
     def distance(self) -> Tensor:
         """Σ abs(p - g). For soft targets, (P + G - distance) / 2 is the better intersection."""
         return self._optional(DISTANCE, "distance")
+
+    @property
+    def focal(self) -> Tensor:
+        """The binary focal loss, summed. It takes each logit's sigmoid, whatever the activation."""
+        return self._optional(FOCAL, "focal")
 
     def over_batch(self) -> "DiceSums":
         """The (1, C) sums of the whole batch, as if it were one volume."""

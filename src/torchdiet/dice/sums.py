@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchdiet.dice import operators  # noqa: F401  (the import registers `torch.ops.torchdiet`)
-from torchdiet.dice.formulas import DiceSums
+from torchdiet.dice.formulas import DiceSums, check_non_negative
 from torchdiet.dice.kernels.dispatch import BackendName, check_backend
 from torchdiet.dice.kernels.protocol import Head
-from torchdiet.dice.kernels.torch_.dense import whole_sums
+from torchdiet.dice.kernels.torch_.definitions import whole_sums
 from torchdiet.dice.targets import Regions, check_input, checked
 from torchdiet.dice.task import ActivationName, Task, working_type
 from torchdiet.dice.transforms import needs_plain_autograd
@@ -30,6 +30,8 @@ def dice_sums(
     cross_entropy: bool = False,
     squares: bool = False,
     distance: bool = False,
+    focal_gamma: float | None = None,
+    focal_alpha: float | None = None,
     check_target: bool = True,
     backend: BackendName = "auto",
 ) -> DiceSums:
@@ -51,12 +53,13 @@ def dice_sums(
         cross_entropy: Also compute `cross_entropy`.
         squares: Also compute `predicted_squares` and `actual_squares`.
         distance: Also compute `distance`.
+        focal_gamma: Also compute `focal`, with this exponent. 2 is the usual value.
+        focal_alpha: In `focal`, weigh the positives by this and the negatives by 1 minus it.
         check_target: If False, trust the target's values. Python then does not wait for a
             GPU, but a label out of range counts as the nearest class.
         backend: "torch", "numba" (CPU only), "triton" (NVIDIA GPUs, or a CPU under Triton's
-            interpreter), or "auto" for numba on a CPU and torch elsewhere. numba covers softmax
-            with labels and a boolean mask, and Triton everything up to 2048 classes. The rest
-            runs on the torch back end.
+            interpreter), or "auto" for numba on a CPU and torch elsewhere. Each covers every
+            option. With more than 2048 classes, Triton leaves the call to the torch back end.
 
     Raises:
         ValueError: If shapes disagree, or a label is negative, fractional, or C or more.
@@ -69,7 +72,9 @@ def dice_sums(
     """
     check_input("logits", logits)
     check_backend(backend, logits.device)
-    options = activation, ignore_index, cross_entropy, squares, distance
+    if focal_gamma is not None:
+        check_non_negative(focal_gamma=focal_gamma)
+    options = activation, ignore_index, cross_entropy, squares, distance, focal_gamma, focal_alpha
     task = checked(Task(target, mask, None, *options), regions, logits.shape, logits.device)
     return sums_of_logits(logits, task, check_target, backend)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdiet.capabilities import copy_to
 from torchdiet.dice.task import Task
-from torchdiet.dice.tiling import all_classes, boxes
+from torchdiet.dice.tiling import all_classes, boxes, split_voxels
 
 Regions = Sequence[Sequence[int] | int]
 Shape = tuple[int, ...]
@@ -16,6 +16,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # The target's values are checked this many at a time. These are round guesses: the temporary int64
 # copy takes 4 MiB on a CPU, and 64 MiB on a GPU, where each piece costs kernel launches.
 CPU_PIECE, GPU_PIECE = 2**19, 2**23
+_PIECE_BYTES = 32  # the most temporary memory for each element of a piece: four int64 copies
 # A round guess at the fewest voxels for which labels are unlikely to look one-hot by chance.
 _ENOUGH_VOXELS = 16
 # Round tolerances for a dense target. Interpolation may take a value a little outside 0 to 1, and
@@ -107,15 +108,18 @@ def check_values(task: Task, like: Tensor, n_classes: int) -> None:
 
 
 def check_scratch_bytes(task: Task, is_dense: bool) -> int:
-    """An upper bound on the temporary memory of `check_values`: four int64 copies of a piece."""
-    target = task.target
-    if is_dense and target.is_floating_point() and task.ignore_index is None:
-        return 0  # such a piece is read where it lies
-    return 4 * torch.long.itemsize * min(target.numel(), CPU_PIECE if target.is_cpu else GPU_PIECE)
+    """An upper bound on the temporary memory of `check_values`."""
+    if is_dense and task.ignore_index is None:
+        return 0  # such a target is read where it lies
+    return _PIECE_BYTES * min(task.target.numel(), _piece_length(task.target))
+
+
+def _piece_length(tensor: Tensor) -> int:
+    return CPU_PIECE if tensor.is_cpu else GPU_PIECE
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    for box in boxes(tensor.shape, CPU_PIECE if tensor.is_cpu else GPU_PIECE):
+    for box in boxes(tensor.shape, _piece_length(tensor)):
         # Widen first: in uint8, an ignore_index of -100 would wrap round and match label 156.
         yield tensor[box] if tensor.is_floating_point() else tensor[box].long()
 
@@ -135,23 +139,22 @@ def check_labels(
     labels: Tensor, end: int, ignore_index: int | None, limit: str, name: str = "target"
 ) -> None:
     """Check that each label is whole, and below `end` or ignored. An error quotes `limit`."""
-    # Each piece gives its lowest and highest label, and for floats whether any is not whole.
+    # Each piece gives its lowest and highest label, and for floats its largest fraction.
     found: list[Tensor] = []
     for values in _pieces(labels):
-        whole = values.long()
-        found += _extremes(whole, ignore_index)
+        found += _extremes(values, ignore_index)
         if values.is_floating_point():
-            found.append((whole != values).any())
+            found.append(values.frac().abs_().amax())  # NaN, if a value is not finite
     numbers, step = _read_all(found), 3 if labels.is_floating_point() else 2
     if step == 3 and any(numbers[2::3]):
-        inexact = next(x for v in _pieces(labels) if len(x := v[v.long() != v]))
+        inexact = next(x for v in _pieces(labels) if len(x := v[v.frac() != 0]))
         raise ValueError(
             f"{name} holds {inexact[0].item():g}, which is not a class label; "
             "resample label maps with nearest-neighbour interpolation, or round them"
         )
     lowest, highest = min(numbers[::step]), max(numbers[1::step])
     if lowest < 0 or highest >= end:
-        label = lowest if lowest < 0 else highest
+        label = int(lowest if lowest < 0 else highest)
         advice = f"pass ignore_index={label} or " if name == "target" else ""
         raise ValueError(f"{name} holds label {label} but {limit}; {advice}remap the labels")
 
@@ -172,7 +175,22 @@ def is_one_hot(target: Tensor) -> bool:
 
 
 def _check_dense(target: Tensor, ignore_index: int | None) -> None:
-    found = [x for values in _pieces(target) for x in _extremes(values, ignore_index)]
+    if target.dtype == torch.bool:
+        return
+    if ignore_index is not None and not target.is_floating_point():
+        limits = torch.iinfo(
+            target.dtype
+        )  # a value beyond these would wrap round, and match another
+        ignore_index = ignore_index if limits.min <= ignore_index <= limits.max else None
+    found: list[Tensor] = []
+    # Leaving out the ignored values takes a mask and a copy of a piece, in its own type.
+    length = _piece_length(target) * _PIECE_BYTES // (target.itemsize + 1) // target.shape[1]
+    for _, (values,) in split_voxels(
+        [target], target.numel() if ignore_index is None else length + 1
+    ):
+        if ignore_index is not None:
+            values = values.masked_fill(values == ignore_index, 0)
+        found += values.amin(), values.amax()  # `aminmax` would copy a channels-last tensor
     for value in _read_all(found):
         if not -_RANGE_TOLERANCE <= value <= 1 + _RANGE_TOLERANCE:
             raise ValueError(

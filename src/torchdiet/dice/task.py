@@ -1,4 +1,4 @@
-"""What a kernel is asked to compute: a `Task`, and the rows of its (8, B, C) result.
+"""What a kernel is asked to compute: a `Task`, and the rows of its (9, B, C) result.
 
 Each row is a sum over the voxels of one sample, for one class, of probabilities p and targets g:
 
@@ -8,6 +8,13 @@ Each row is a sum over the voxels of one sample, for one class, of probabilities
     CE     Σ -g·log p     DISTANCE  Σ abs(p - g)
 
 With a mask, each term is multiplied by the voxel's weight. With sigmoid, CE is the binary form.
+
+The last row, FOCAL, is the binary focal loss (Lin et al., ICCV 2017) of the logits x. As in MONAI's
+`DiceFocalLoss`, it takes each logit's own sigmoid, whatever the activation is:
+
+    FOCAL  Σ balance · miss^gamma · binary cross-entropy(x, g)
+    miss = sigmoid(x·(1 - 2g)), which is the probability of the wrong answer
+    balance = alpha·g + (1 - alpha)·(1 - g), or 1 if there is no alpha
 """
 
 from typing import Literal, NamedTuple
@@ -18,8 +25,8 @@ from torch import Tensor
 from torchdiet.capabilities import widest_float
 from torchdiet.dice.tiling import Box, all_classes
 
-N_SUMS = 8
-I, P, G, CE, COUNT, PP, GG, DISTANCE = range(N_SUMS)  # noqa: E741
+N_SUMS = 9
+I, P, G, CE, COUNT, PP, GG, DISTANCE, FOCAL = range(N_SUMS)  # noqa: E741
 
 ActivationName = Literal["softmax", "sigmoid", None]  # None means that the input is probabilities
 
@@ -36,6 +43,8 @@ class Task(NamedTuple):
         cross_entropy: Whether to fill row CE.
         squares: Whether to fill rows PP and GG.
         distance: Whether to fill row DISTANCE.
+        focal_gamma: The exponent in row FOCAL, or None to leave that row out.
+        focal_alpha: The weight of the positives in row FOCAL.
     """
 
     target: Tensor
@@ -46,6 +55,18 @@ class Task(NamedTuple):
     cross_entropy: bool = False
     squares: bool = False
     distance: bool = False
+    focal_gamma: float | None = None
+    focal_alpha: float | None = None
+
+    @property
+    def focal(self) -> bool:
+        """Whether to fill row FOCAL."""
+        return self.focal_gamma is not None
+
+    def focal_balance(self) -> tuple[float, float]:
+        """The numbers a and b for which the focal term's balance is a + b·g."""
+        alpha = self.focal_alpha
+        return (1.0, 0.0) if alpha is None else (1 - alpha, 2 * alpha - 1)
 
     def within(self, box: Box, logits: Tensor) -> "Task":
         """The task for one box of (B, ...) voxels of `logits`."""
@@ -64,20 +85,21 @@ class Task(NamedTuple):
         return None if gaps is None else gaps.all(1, keepdim=True)
 
     def is_softmax_of_labels(self, logits: Tensor) -> bool:
-        """Whether the task is a softmax against labels, with at most a boolean mask of voxels."""
-        mask, labels = self.mask, self.target.ndim < logits.ndim and self.regions is None
-        plain_mask = mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1)
-        return self.activation == "softmax" and labels and plain_mask
+        """Whether only a voxel's own class has a target: see `kernels.label_sums`."""
+        labels = self.target.ndim < logits.ndim and self.regions is None
+        one_weight = self.mask is None or self.mask.shape[1] == 1
+        return self.activation == "softmax" and labels and one_weight and not self.focal
 
     def optional_sums(self) -> tuple[str, ...]:
         """The names of the options that ask for more sums, and are set."""
-        return tuple(x for x in ("cross_entropy", "squares", "distance") if getattr(self, x))
+        options = "cross_entropy", "squares", "distance", "focal"
+        return tuple(option for option in options if getattr(self, option))
 
 
 # The fields of `Task`, in the language in which PyTorch declares an operator's arguments.
 SCHEMA = (
     "Tensor target, Tensor? mask, Tensor? regions, str? activation, int? ignore_index, "
-    "bool cross_entropy, bool squares, bool distance"
+    "bool cross_entropy, bool squares, bool distance, float? focal_gamma, float? focal_alpha"
 )
 
 
@@ -87,6 +109,6 @@ def working_type(*tensors: Tensor) -> torch.dtype:
 
 
 def new_sums(like: Tensor, n_classes: int) -> Tensor:
-    """(8, B, C) zeros on the device of the (B, ...) tensor `like`, in float64 if it has that."""
+    """(9, B, C) zeros on the device of the (B, ...) tensor `like`, in float64 if it has that."""
     dtype = widest_float(like.device)
     return like.new_zeros((N_SUMS, like.shape[0], n_classes), dtype=dtype)

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
 Box = tuple[slice, ...]  # an index that gives a view of part of a tensor
 
-# The elements in one chunk of work. On a CPU, 4 MiB of float32 can stay in the last-level cache.
-CPU_CHUNK = 2**20
+# The elements in one chunk of work. On a CPU, 8 MiB of float32 can stay in the last-level cache.
+CPU_CHUNK = 2**21
 # On a GPU, larger chunks mean fewer kernel launches but more temporary memory. The work is cut into
 # `_GPU_CHUNKS` chunks, within these limits. All three are round guesses, not fitted on a card.
 GPU_CHUNK, SMALLEST_GPU_CHUNK, _GPU_CHUNKS = 2**26, 2**24, 8
@@ -27,17 +28,48 @@ def all_classes(box: Box) -> Box:
     return (box[0], slice(None), *box[1:])
 
 
+def _cut(shape: Sequence[int], limit: int) -> tuple[int, int]:
+    """The first axis whose slices fit the limit, and how many do. Earlier axes are cut singly."""
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= limit)
+    return axis, limit // math.prod(shape[axis + 1 :])
+
+
+def even_limit(shape: Sequence[int], limit: int) -> int:
+    """The lowest limit that gives no more `boxes`. Those are then of nearly equal size."""
+    axis, step = _cut(shape, limit)
+    n_parts = -(-shape[axis] // step)
+    return -(-shape[axis] // n_parts) * math.prod(shape[axis + 1 :])
+
+
 def boxes(shape: Sequence[int], limit: int) -> Iterator[Box]:
     """Boxes that cover `shape` in order, each with at most `limit` elements.
 
     Slicing, unlike flattening, gives a view whatever the strides are.
     """
-    # Cut along the first axis whose slices fit the limit. Take earlier axes one index at a time.
-    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= limit)
-    step = limit // math.prod(shape[axis + 1 :])
+    axis, step = _cut(shape, limit)
     for outer in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], step):
             yield (*(slice(i, i + 1) for i in outer), slice(start, start + step))
+
+
+def split_voxels(tensors: Sequence[Any], limit: int) -> Iterator[tuple[slice, Sequence[Any]]]:
+    """Cut (B, channels, ...) tensors into even `boxes` of voxels. Yield the samples and the parts.
+
+    One call of `split` makes many views, where indexing calls an operator for each axis of each.
+    A tensor other than the first may be None.
+    """
+    shape = (tensors[0].shape[0], *tensors[0].shape[2:])
+    limit = even_limit(shape, limit)
+    last, step = _cut(shape, limit)
+
+    def parts(tensor: Tensor, axis: int = 0) -> Iterator[Tensor]:
+        size = step if axis == last else 1
+        for part in tensor.split(size, axis and axis + 1) if size < shape[axis] else [tensor]:
+            yield from [part] if axis == last else parts(part, axis + 1)
+
+    columns = [itertools.repeat(None) if tensor is None else parts(tensor) for tensor in tensors]
+    for box, *row in zip(boxes(shape, limit), *columns, strict=False):
+        yield box[0], row
 
 
 def gpu_chunk(total: int) -> int:
@@ -45,11 +77,15 @@ def gpu_chunk(total: int) -> int:
     return min(GPU_CHUNK, max(SMALLEST_GPU_CHUNK, -(-total // _GPU_CHUNKS)))
 
 
+def voxel_limit(tensor: Tensor, floats: int) -> int:
+    """The voxels in a chunk of a (B, C, ...) tensor, for work that needs `floats` for each."""
+    voxels = tensor.shape[0] * math.prod(tensor.shape[2:])
+    return max(1, (CPU_CHUNK if tensor.is_cpu else gpu_chunk(voxels * floats)) // floats)
+
+
 def voxel_boxes(tensor: Tensor, floats: int) -> Iterator[Box]:
-    """Boxes of the voxels of a (B, C, ...) tensor, for work that needs `floats` for each voxel."""
-    shape = (tensor.shape[0], *tensor.shape[2:])
-    elements = CPU_CHUNK if tensor.is_cpu else gpu_chunk(math.prod(shape) * floats)
-    return boxes(shape, max(1, elements // floats))
+    """Boxes of that many voxels."""
+    return boxes((tensor.shape[0], *tensor.shape[2:]), voxel_limit(tensor, floats))
 
 
 def head_boxes(features: Tensor, n_classes: int, copies: int) -> Iterator[Box]:
@@ -59,7 +95,7 @@ def head_boxes(features: Tensor, n_classes: int, copies: int) -> Iterator[Box]:
     """
     batch, n_features, *sides = features.shape
     if features.is_cpu:
-        return voxel_boxes(features, n_classes + n_features)
+        return voxel_boxes(features, 2 * (n_classes + n_features))  # half a chunk
     # Each voxel needs floats for the logits, for the features' gradient and for its label.
     floats = copies * n_classes + n_features + _HEAD_LABEL_FLOATS
     if features.itemsize < 4 or not has_one_voxel_stride(features):
@@ -73,7 +109,7 @@ def scratch_floats(voxels: int, n_classes: int, n_features: int, is_cpu: bool) -
     """An upper bound on any back end's temporary memory, in floats. Logits have no features."""
     total = voxels * (_MOST_COPIES * n_classes + 2 * n_features + _MOST_LABEL_FLOATS)
     if is_cpu:
-        return min(total, _MOST_COPIES * CPU_CHUNK)
+        return min(total, _MOST_COPIES * CPU_CHUNK // 2)
     return min(total, 2 * max(gpu_chunk(total), min(GPU_CHUNK, voxels * n_features)))
 
 

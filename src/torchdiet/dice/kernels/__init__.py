@@ -2,11 +2,11 @@
 
     protocol.py      `Backend`, which every back end implements. Start here
     dispatch.py      the list of back ends, and the choice between them
-    chunked_head.py  the base class of the back ends, which serves `DiceHead` with their kernels
+    chunked_head.py  a base class that serves `DiceHead` with a back end's kernels for logits
     label_sums.py    the algebra that the kernels for softmax with labels share
     lazy.py          importing numba and Triton only when a call needs them
     torch_/          plain torch operations, for any task on any device
-    numba_/          compiled CPU kernels, for softmax with labels
+    numba_/          compiled CPU kernels, for any task
     triton_/         NVIDIA GPU kernels, for any task
 
 To add a back end:

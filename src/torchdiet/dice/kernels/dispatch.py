@@ -41,7 +41,7 @@ def choose(name: str, inputs: Sequence[Tensor], task: Task) -> Backend:
 
 
 def add_sums(inputs: Sequence[Tensor], task: Task, sums: Tensor, backend: str) -> None:
-    """Add the sums of the inputs to `sums`, (8, B, C)."""
+    """Add the sums of the inputs to `sums`, (9, B, C)."""
     if len(inputs) == 1:
         choose(backend, inputs, task).forward(inputs[0], task, sums)
     else:

@@ -17,7 +17,7 @@ from torchdiet.dice.task import COUNT, DISTANCE, GG, G, I, P, Task
 
 
 def complete(task: Task, sums: Tensor) -> None:
-    """Fill the rows COUNT, GG and DISTANCE of the (8, B, C) sums from the rows I, P and G."""
+    """Fill the rows COUNT, GG and DISTANCE of the (9, B, C) sums from the rows I, P and G."""
     sums[COUNT] = sums[G].sum(1, keepdim=True)
     if task.squares:
         sums[GG] = sums[G]

@@ -19,7 +19,7 @@ class Head(NamedTuple):
 class Backend(Protocol):
     """One implementation of the Dice sums and their gradient. An instance serves one call.
 
-    `logits` and `gradient` are (B, C, ...). `sums` and `grad_sums` are (8, B, C), with the rows
+    `logits` and `gradient` are (B, C, ...). `sums` and `grad_sums` are (9, B, C), with the rows
     that `dice.task` lists. The shapes have been checked, but a label may still be out of range.
 
     Attributes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nnunetv2.training.loss import compound_losses, dice
 from nnunetv2.training.loss.deep_supervision import DeepSupervisionWrapper
-from nnunetv2.training.loss.robust_ce_loss import RobustCrossEntropyLoss
+from nnunetv2.training.loss.robust_ce_loss import RobustCrossEntropyLoss, TopKLoss
 from torch import nn
 
 from torchdiet._torch_private.compiled import uncompiled
@@ -35,6 +35,11 @@ def with_drop_ins(loss: Any, uses_every_output: bool) -> Any:
         options = _options(loss.ce, "weight ignore_index reduction label_smoothing")
         factors = loss.weight_ce, loss.weight_dice, loss.ignore_label
         return drop_ins.DC_and_CE_loss(_dice_options(dc), options, *factors, type(dc))
+    is_top_k = type(loss) is compound_losses.DC_and_topk_loss and type(loss.ce) is TopKLoss
+    if is_top_k and type(dc) is dice.SoftDiceLoss:
+        options = _options(loss.ce, "weight ignore_index k label_smoothing")
+        factors = loss.weight_ce, loss.weight_dice, loss.ignore_label
+        return drop_ins.DC_and_topk_loss(_dice_options(dc), options, *factors)
     if type(loss) is compound_losses.DC_and_BCE_loss and type(loss.ce) is nn.BCEWithLogitsLoss:
         options = _options(loss.ce, "weight reduction pos_weight")
         factors = loss.weight_ce, loss.weight_dice, loss.use_ignore_label

@@ -39,7 +39,7 @@ class DiceSlabSums(SlabSums):
         logits = input.like.new_empty(batch, n_classes, *input.like.shape[2:])
         length, count = logits.shape[input.geometry.axis], call.like.numel()
         self.has_labels = task.target.like.ndim < logits.ndim
-        is_fast = call.device.type == "cpu" and self.has_labels and task.regions is None
+        is_fast = call.device.type == "cpu"
         super().__init__(logits, length, count, _PASSES_OF_NUMBA if is_fast else _PASSES_OF_TORCH)
         self.has_regions, self.n_features = task.regions is not None, n_features
         self.options, self.backend = task[3:], backend

@@ -24,6 +24,7 @@ from torchdiet._torch_private.compiled import running_eagerly
 from torchdiet._torch_private.fake_tensors import NEEDS_VALUES
 from torchdiet._torch_private.functional import dropped_l1_weight
 from torchdiet._torch_private.pytree import map_tensors, tensors_in
+from torchdiet.dice.entropy import VoxelCrossEntropy, plain_cross_entropy
 from torchdiet.dice.ranks import AllReduce
 from torchdiet.patching import patched_attribute
 from torchdiet.slabs.rules import dropout, lowering
@@ -200,6 +201,8 @@ class TraceMode(TorchFunctionMode):
             tracked = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
             with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                 return block(*inputs)
+        if getattr(apply, "__self__", None) is VoxelCrossEntropy and isinstance(args[0], Lazy):
+            return plain_cross_entropy(*args)
         with self._pause():
             if getattr(apply, "__self__", None) is AllReduce and isinstance(args[0], Lazy):
                 return losses.all_reduce(args[0], args[1], self._segments.layer(), self._pending)

@@ -1,4 +1,4 @@
-"""Tensors as the NumPy arrays that the numba kernels take, without copies where possible."""
+"""Tensors as the NumPy arrays that the numba kernels take."""
 
 import contextlib
 import ctypes
@@ -12,58 +12,78 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdiet.dice.tiling import has_one_voxel_stride
-
 Array = np.ndarray
-# A (channels, voxels) matrix, as a flat array, the stride between channels and the stride between
-# voxels. Channel c of voxel v is `array[c * channel_stride + v * voxel_stride]`.
-Strided = tuple[Array, int, int]
+# A (samples, channels, voxels) tensor, as a flat array and its three strides. Channel c of voxel v
+# of sample b is `array[b * sample_stride + c * channel_stride + v * voxel_stride]`.
+Strided = tuple[Array, int, int, int]
 
-# NumPy's codes for the types. The kernels take 16-bit floats as integers; see `intrinsics`.
-_TYPES = {torch.float64: "f8", torch.float32: "f4", torch.float16: "i2", torch.bfloat16: "u2"}
+# The kernels take 16-bit floats as integers; see `halves`.
+_HALVES = {torch.float16: "int16", torch.bfloat16: "uint16"}
 # A round guess at the size from which a gradient is new memory, and not reused by the allocator.
 _HUGE_PAGES_FROM_BYTES = 2**25
 
 
 class Run(NamedTuple):
-    """Consecutive voxels of one sample."""
+    """Consecutive voxels of one sample, or several whole samples."""
 
-    sample: int
-    start: int  # the index of the first voxel, with the spatial axes flattened
-    labels: Array  # int32, with -1 at each voxel that is ignored or masked
+    input: Strided  # the logits, or the head's features
+    # A target is in the working type, or else in int64, the usual type of labels. Any other has
+    # been converted, as each type here would compile the kernels again. Only one of them is read.
+    target: Strided
+    long_target: Strided
+    mask: Strided  # in the working type. It is not read if the task has no mask
+    n_samples: int
+    n_voxels: int
 
 
-class FlatTensor:
-    """A (B, C, ...) tensor as a flat array with strides. A crop or a transposition is copied."""
+def numpy_type(dtype: torch.dtype) -> np.dtype:
+    """The NumPy type in which the kernels get a tensor of this type."""
+    return np.dtype(_HALVES.get(dtype) or str(dtype).removeprefix("torch."))
 
-    def __init__(self, tensor: Tensor) -> None:
-        tensor = tensor.detach() if has_one_voxel_stride(tensor) else tensor.detach().contiguous()
-        tensor = tensor.view(*tensor.shape[:2], -1)
-        last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        # NumPy wraps the memory by its address. `.numpy()` would stop the tensor from ever being
-        # resized. The namespace keeps the tensor alive for as long as the array.
-        interface = {"data": (tensor.data_ptr(), False), "shape": (last + 1,), "version": 3}
-        interface["typestr"] = np.dtype(_TYPES[tensor.dtype]).str
-        self._array = np.asarray(SimpleNamespace(owner=tensor, __array_interface__=interface))
-        self._sample_stride, self._channel_stride, self.voxel_stride = tensor.stride()
 
-    def at(self, run: Run) -> Strided:
-        """The matrix of the run's sample, from the run's first voxel on."""
-        offset = run.sample * self._sample_stride + run.start * self.voxel_stride
-        return self._array[offset:], self._channel_stride, self.voxel_stride
+def _wrap(owner: object, address: int, dtype: np.dtype, shape: tuple, strides: tuple) -> Array:
+    """An array over this memory, which keeps its owner alive."""
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": dtype.str}
+    return np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface | {"version": 3}))
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A view of the tensor. `.numpy()` would stop the tensor from ever being resized."""
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    return _wrap(tensor, tensor.data_ptr(), numpy_type(tensor.dtype), tuple(tensor.shape), strides)
+
+
+def as_floats(array: Array, given: torch.dtype, wanted: np.dtype) -> Array:
+    """The values of part of a tensor of the type `given`. It is copied only if the types differ."""
+    if given == torch.bfloat16:  # its bits are the upper half of a float32
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return (array.view(np.float16) if given == torch.float16 else array).astype(wanted, copy=False)
+
+
+def flat_voxels(array: Array) -> Array:
+    """A (b, C, ...) array as (b, C, n). Only a crop or a transposition is copied."""
+    return array.reshape(*array.shape[:2], -1)
+
+
+def strided(array: Array) -> Strided:
+    """A view of a (b, C, n) array. An axis of length 1 gets a stride of 0, and so broadcasts."""
+    (b, c, n), size = array.shape, array.itemsize
+    per_sample, per_channel, per_voxel = array.strides
+    strides = (b > 1) * per_sample // size, (c > 1) * per_channel // size, per_voxel // size
+    last = (b - 1) * strides[0] + (c - 1) * strides[1] + (n - 1) * strides[2]
+    return _wrap(array, array.ctypes.data, array.dtype, (last + 1,), (size,)), *strides
 
 
 @contextlib.contextmanager
-def writing(gradient: Tensor) -> Iterator[FlatTensor]:
-    """Give the kernels memory to fill. When the block ends, `gradient` holds what they wrote."""
-    result = gradient if has_one_voxel_stride(gradient) else gradient.new_empty(gradient.shape)
-    _ask_for_huge_pages(result)
-    yield FlatTensor(result)
-    if result is not gradient:
-        gradient.copy_(result)
+def writing(destination: Array) -> Iterator[Strided]:
+    """Memory for a kernel to fill. When the block ends, `destination` holds what it wrote."""
+    result = flat_voxels(destination)
+    yield strided(result)
+    if not np.may_share_memory(result, destination):
+        destination[...] = result.reshape(destination.shape)
 
 
-def _ask_for_huge_pages(fresh: Tensor) -> None:
+def ask_for_huge_pages(fresh: Tensor) -> None:
     """Ask Linux for pages of 2 MiB, because the first write to each new page costs a page fault."""
     if sys.platform == "linux" and fresh.nbytes >= _HUGE_PAGES_FROM_BYTES:
         skip = -fresh.data_ptr() % mmap.PAGESIZE
@@ -77,8 +97,3 @@ def aligned_zeros(rows: int, columns: int, dtype: torch.dtype) -> Array:
     matrix = torch.empty(rows, columns, dtype=dtype, device="cpu").numpy()
     matrix.fill(0)
     return matrix
-
-
-def as_array(tensor: Tensor) -> Array:
-    """Labels or a mask as an array of the same shape. NumPy gets bfloat16 as bits, in uint16."""
-    return np.from_dlpack(tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor)

@@ -33,14 +33,22 @@ class _FaultTolerantCache(FunctionCache):
             super().save_overload(*args)
 
 
-def _compile(function: Any, fastmath: set[str]) -> Any:
+def kernel(function: Any, **options: Any) -> Any:
+    """Compile a function on its first call. It runs without the GIL."""
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = njit(function, nogil=True, error_model="numpy", fastmath=fastmath)
+    compiled = njit(function, nogil=True, error_model="numpy", fastmath={"contract"}, **options)
     compiled._cache = _FaultTolerantCache(function)  # `cache=True` does this with numba's own class
     return compiled
 
 
-# "contract" lets LLVM fuse a multiplication and an addition. "reassoc" lets it reorder a sum,
-# which cannot vectorise otherwise.
-kernel = functools.partial(_compile, fastmath={"contract"})
-reduction = functools.partial(_compile, fastmath={"contract", "reassoc"})
+# The three decorators below are for functions that create no array. `_nrt=False` leaves out
+# numba's reference counts, which are atomic operations, paid at every call that passes an array.
+entry_point = functools.partial(kernel, _nrt=False, no_cfunc_wrapper=True)
+# Only compiled code can call these two kinds. They are cached as a part of their callers.
+_called = functools.partial(
+    njit, _nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True, error_model="numpy"
+)
+inlined = functools.partial(_called, forceinline=True)
+# Left unset, this option is inherited from the caller. In the one large function that results, LLVM
+# runs short of registers, and reloads constants in the inner loops.
+subroutine = functools.partial(_called, forceinline=False)

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from torchdiet.dice.kernels.numba_.compiling import kernel
+from torchdiet.dice.kernels.numba_.compiling import subroutine
 
 # One block of the result stays in registers: 6×16 float32 values fill 12 of AVX2's 16 registers.
 ROWS, COLUMNS = 6, 16
@@ -54,7 +54,7 @@ def _add_block(_: Any, a: Any, b: Any, out: Any, row: Any, column: Any, depth: A
     return types.void(a, b, out, types.intp, types.intp, types.intp), generate
 
 
-@kernel
+@subroutine
 def add_product(a: np.ndarray, b: np.ndarray, out: np.ndarray, depth: int, width: int) -> None:
     """out[:, :width] += a[:, :depth] @ b[:depth, :width], in whole blocks.
 

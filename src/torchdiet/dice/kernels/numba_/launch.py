@@ -1,139 +1,136 @@
-"""Calling the numba kernels: preparing their arguments, and adding up their partial results.
+"""Calling the numba kernels on each run, and adding up their partial results.
 
 The partial results are added in the order of the runs, so the total is the same on any number of
 threads. The four public functions are those of the `Backend` protocol.
 """
 
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchdiet.dice.kernels import label_sums
-from torchdiet.dice.kernels.numba_ import head_kernels, kernels, two_class_kernels
-from torchdiet.dice.kernels.numba_.arrays import Array, FlatTensor, Run, aligned_zeros, writing
+from torchdiet.dice.kernels.numba_ import head_kernels, kernels
+from torchdiet.dice.kernels.numba_.arguments import (
+    options_of,
+    padded,
+    round_up,
+    tile_around,
+    tile_width,
+)
+from torchdiet.dice.kernels.numba_.arrays import (
+    Array,
+    Run,
+    aligned_zeros,
+    as_array,
+    ask_for_huge_pages,
+    numpy_type,
+    writing,
+)
 from torchdiet.dice.kernels.numba_.gemm import COLUMNS, ROWS
 from torchdiet.dice.kernels.numba_.runs import map_runs
 from torchdiet.dice.kernels.protocol import Head
-from torchdiet.dice.task import Task, working_type
-
-_TILE_ELEMENTS = 2**14  # 64 KiB in float32, so that a tile stays in the second-level cache
-_VECTOR_VOXELS = 32  # voxels in one step of the widest vectorised loop
-# The bounds on a tile's width, in those steps. They are round guesses: a narrow tile spends its
-# time starting loops, and the rows of a wide one no longer stay in the first-level cache.
-_FEWEST_STEPS, _MOST_STEPS = 3, 31
+from torchdiet.dice.task import N_SUMS, Task, working_type
+from torchdiet.dice.tiling import Box
 
 
-def _new_tile(n_classes: int, dtype: torch.dtype) -> Array:
-    # The number of steps is odd, because rows that lie a power of two apart share cache sets.
-    steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _TILE_ELEMENTS // n_classes // _VECTOR_VOXELS | 1))
-    return aligned_zeros(n_classes + kernels.SPARE_ROWS, steps * _VECTOR_VOXELS, dtype)
+def _add_up(
+    kernel: Callable,
+    new_arguments: Callable,
+    input: Tensor,
+    task: Task,
+    dtype: torch.dtype,
+    sums: Tensor,
+) -> None:
+    """Add to `sums` what `kernel(run, *new_arguments(), out)` writes to `out` for each run."""
+    _, batch, n_classes = sums.shape
+
+    def work(_: Box, run: Run, arguments: tuple) -> Array:
+        partial_sums = np.zeros((run.n_samples, N_SUMS, n_classes))
+        kernel(run, *arguments, partial_sums)
+        return partial_sums
+
+    total = np.zeros((batch, N_SUMS, n_classes))
+    for box, partial_sums in map_runs(work, new_arguments, input, task, n_classes, dtype):
+        total[box[0]] += partial_sums
+    sums += torch.from_numpy(total.transpose(1, 0, 2))
 
 
-def _kernels_for(n_classes: int, *tensors: FlatTensor) -> ModuleType:
-    contiguous = all(tensor.voxel_stride == 1 for tensor in tensors)
-    return two_class_kernels if n_classes == 2 and contiguous else kernels
+def _by_sample(grad_sums: Tensor, dtype: torch.dtype) -> Array:
+    """The gradient of the sums as the kernels take it, (B, 9, C)."""
+    return as_array(grad_sums).transpose(1, 0, 2).astype(numpy_type(dtype), order="C")
 
 
-def _add_up(add_run: Callable, task: Task, new_scratch: Callable, sums: Tensor) -> None:
-    """Add to `sums` the (8, C) partial sums that `add_run(run, scratch, out)` writes to `out`."""
-    (n_sums, _, n_classes), total = sums.shape, np.zeros(sums.shape)
-
-    def work(run: Run, scratch: Any) -> tuple[int, Array]:
-        partial_sums = np.zeros((n_sums, n_classes))
-        add_run(run, scratch, partial_sums)
-        return run.sample, partial_sums
-
-    for sample, partial_sums in map_runs(work, task, n_classes, new_scratch):
-        total[:, sample] += partial_sums
-    sums += torch.from_numpy(total)
-    label_sums.complete(task, sums)
-
-
-def _by_sample(grad_sums: Tensor, task: Task, dtype: torch.dtype) -> Array:
-    """The gradient of the sums as the kernels take it, (B, 8, C)."""
-    grad_sums = label_sums.complete_backward(task, grad_sums)
-    return grad_sums.detach().transpose(0, 1).to(dtype).contiguous().numpy()
+def _arguments(logits: Tensor, task: Task) -> tuple:
+    """One thread's tile, and the options."""
+    n_classes, dtype = logits.shape[1], working_type(logits)
+    options = options_of(task, logits, dtype)
+    x = aligned_zeros(n_classes, tile_width(n_classes, logits), dtype)
+    return tile_around(x, task, options, dtype), options
 
 
 def forward(logits: Tensor, task: Task, sums: Tensor) -> None:
     """Add the sums of the logits to `sums`."""
-    source, n_classes, dtype = FlatTensor(logits), logits.shape[1], working_type(logits)
-    kernel = _kernels_for(n_classes, source).forward
-
-    def add_run(run: Run, tile: Array, out: Array) -> None:
-        kernel(source.at(run), run.labels, tile, task.cross_entropy, task.squares, out)
-
-    _add_up(add_run, task, lambda: _new_tile(n_classes, dtype), sums)
+    dtype = working_type(logits)
+    _add_up(kernels.forward, lambda: _arguments(logits, task), logits, task, dtype, sums)
 
 
 def backward(logits: Tensor, task: Task, grad_sums: Tensor, gradient: Tensor) -> None:
     """Write the gradient of the logits to `gradient`."""
-    source, n_classes, dtype = FlatTensor(logits), logits.shape[1], working_type(logits)
-    d = _by_sample(grad_sums, task, dtype)
+    dtype, out = working_type(logits), as_array(gradient)
+    d = _by_sample(grad_sums, dtype)
 
-    def work(run: Run, tile: Array) -> None:
-        kernel(source.at(run), run.labels, tile, task.squares, d[run.sample], out.at(run))
+    def work(box: Box, run: Run, arguments: tuple) -> None:
+        with writing(out[box]) as destination:
+            kernels.backward(run, *arguments, d[box[0]], destination)
 
-    with writing(gradient) as out:
-        kernel = _kernels_for(n_classes, source, out).backward
-        list(map_runs(work, task, n_classes, lambda: _new_tile(n_classes, dtype)))
-
-
-def _round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
+    ask_for_huge_pages(gradient)
+    list(map_runs(work, lambda: _arguments(logits, task), logits, task, logits.shape[1], dtype))
 
 
-def _padded(matrix: Tensor, dtype: torch.dtype) -> Array:
-    """A copy with rows of zeros added, so that it holds whole blocks of `gemm`."""
-    result = aligned_zeros(_round_up(len(matrix), ROWS), matrix.shape[1], dtype)
-    torch.from_numpy(result[: len(matrix)]).copy_(matrix.detach())
-    return result
-
-
-def _head_scratch(weight: Tensor, dtype: torch.dtype) -> tuple[Array, Array, Array]:
-    """A tile, and matrices for the features and the logits of its voxels."""
-    tile = _new_tile(len(weight), dtype)
-    logits, x = (aligned_zeros(_round_up(n, ROWS), tile.shape[1], dtype) for n in weight.shape)
-    return tile, x, logits
+def _head_arguments(head: Head, task: Task, layer: tuple, is_backward: bool) -> tuple:
+    """One thread's tile, the options, the layer, and that thread's other scratch memory."""
+    (n_classes, n_features), dtype = head.weight.shape, working_type(head.features, head.weight)
+    options, width = options_of(task, head.features, dtype), tile_width(n_classes, head.features)
+    scratch = [aligned_zeros(round_up(n, ROWS), width, dtype) for n in (n_features, n_classes)]
+    if is_backward:
+        scratch.append(aligned_zeros(width, round_up(n_features, COLUMNS), dtype))
+    tile = tile_around(scratch[1][:n_classes], task, options, dtype)
+    return tile, options, layer, tuple(scratch)
 
 
 def head_forward(head: Head, task: Task, sums: Tensor) -> None:
     """Add the sums of the head's logits to `sums`."""
-    source, dtype = FlatTensor(head.features), working_type(head.features, head.weight)
-    layer = _padded(head.weight, dtype), _padded(head.bias[None], dtype)[0]
+    dtype = working_type(head.features, head.weight)
+    layer = padded(head.weight, dtype), padded(head.bias[None], dtype)[0]
 
-    def add_run(run: Run, scratch: tuple[Array, ...], out: Array) -> None:
-        head_kernels.forward(source.at(run), run.labels, layer, scratch, task.cross_entropy, out)
+    def new_arguments() -> tuple:
+        return _head_arguments(head, task, layer, is_backward=False)
 
-    _add_up(add_run, task, lambda: _head_scratch(head.weight, dtype), sums)
+    _add_up(head_kernels.forward, new_arguments, head.features, task, dtype, sums)
 
 
 def head_backward(head: Head, task: Task, grad_sums: Tensor, grads: Head) -> None:
     """Write the gradients of the head's three inputs to `grads`."""
     features, weight, bias = head
-    source, dtype = FlatTensor(features), working_type(features, weight)
-    layer = _padded(weight, dtype), _padded(bias[None], dtype)[0], _padded(weight.T, dtype)
-    d, (n_classes, n_features) = _by_sample(grad_sums, task, dtype), weight.shape
-    padded_shape = _round_up(n_classes, ROWS), _round_up(n_features, COLUMNS)
+    dtype, out = working_type(features, weight), as_array(grads.features)
+    layer = padded(weight, dtype), padded(bias[None], dtype)[0], padded(weight.T, dtype)
+    d, (n_classes, n_features) = _by_sample(grad_sums, dtype), weight.shape
+    padded_shape = round_up(n_classes, ROWS), round_up(n_features, COLUMNS)
 
-    def new_scratch() -> tuple[Array, ...]:
-        tile, x, logits = _head_scratch(weight, dtype)
-        return tile, x, logits, aligned_zeros(tile.shape[1], padded_shape[1], dtype)
+    def new_arguments() -> tuple:
+        return _head_arguments(head, task, layer, is_backward=True)
 
-    def work(run: Run, scratch: tuple[Array, ...]) -> tuple[Array, Array]:
-        x, grad_x = source.at(run), out.at(run)
-        partials = np.zeros(padded_shape, scratch[0].dtype), np.zeros(n_classes)
-        head_kernels.backward(x, run.labels, layer, scratch, d[run.sample], (grad_x, *partials))
+    def work(box: Box, run: Run, arguments: tuple) -> tuple[Array, Array]:
+        partials = np.zeros(padded_shape, numpy_type(dtype)), np.zeros(n_classes)
+        with writing(out[box]) as destination:
+            head_kernels.backward(run, *arguments, d[box[0]], destination, partials)
         return partials
 
+    ask_for_huge_pages(grads.features)
     grad_weight, grad_bias = np.zeros(padded_shape), np.zeros(n_classes)
-    with writing(grads.features) as out:
-        for partial_weight, partial_bias in map_runs(work, task, n_classes, new_scratch):
-            grad_weight += partial_weight
-            grad_bias += partial_bias
+    for _, partials in map_runs(work, new_arguments, features, task, n_classes, dtype):
+        grad_weight += partials[0]
+        grad_bias += partials[1]
     grads.weight.copy_(torch.from_numpy(grad_weight[:n_classes, :n_features]))
     grads.bias.copy_(torch.from_numpy(grad_bias))

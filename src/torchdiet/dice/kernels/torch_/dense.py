@@ -1,137 +1,180 @@
-"""The definitions of the sums and of their gradient, for any activation, target and mask.
+"""The sums of `definitions` and their gradient, for any task, in three buffers.
 
-`forward` and `backward` apply them to one chunk at a time, and `whole_sums` to whole tensors.
+Nothing is zeroed before the arithmetic, so an unused voxel may give NaN. That is replaced by 0
+before any sum can spread it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torchdiet.capabilities import widest_float
-from torchdiet.dice.task import CE, COUNT, DISTANCE, GG, N_SUMS, PP, G, I, P, Task, working_type
-from torchdiet.dice.tiling import Box, all_classes, voxel_boxes
+from torchdiet.dice.kernels.torch_ import binary
+from torchdiet.dice.kernels.torch_.chunks import Chunk, add_up, chunks, per_class
+from torchdiet.dice.task import CE, COUNT, DISTANCE, FOCAL, GG, PP, G, I, P, Task
 
-# Rough counts that size the chunks: about 4 tensors of a chunk's size are alive at once, and the
-# label and the weight of a voxel take about as much memory as 2 more classes.
-_TEMPORARIES, _EXTRA_CLASSES = 4, 2
-
-_Chunk = tuple[Tensor, Tensor, Tensor, Tensor | None]
+_BUFFERS = 3
+_HUGE = 1e38  # about the largest float32
 
 
-def _read(logits: Tensor, task: Task, learned: bool) -> _Chunk:
-    """The logits x, probabilities p, dense targets g and weights of n voxels of b samples.
+class _Weights(NamedTuple):
+    """The weights of a chunk's voxels. Each is (b, 1, ...), (b, C, ...) or None."""
 
-    Each is (b, C, n), but the weights may be (b, 1, n), or None if all are 1. Do not write to any
-    of them, as they may be views.
-    """
-    n_classes, dtype = logits.shape[1], working_type(logits)
-    x = logits.reshape(len(logits), n_classes, -1).to(dtype)
-    g = task.target.reshape(len(x), -1, x.shape[2])
-    dense = task.target.ndim == logits.ndim
-    g = g if (dense or learned) and g.is_floating_point() else g.long()
+    unused: Tensor | None  # where the weight is 0
+    factors: Tensor | None  # the weights, if they may be other than 0 and 1
 
-    weight = None if task.mask is None else task.mask.reshape(len(x), -1, x.shape[2])
-    if task.ignore_index is not None:
-        weight = _weighted(g != task.ignore_index, weight)
-    weight = None if weight is None else weight.to(dtype)
-    if weight is not None and not learned:
-        # Zero the inputs that have no weight, because 0 times NaN is NaN. A softmax mixes the
-        # classes, so there a logit is unused only if all classes of its voxel have no weight.
-        unused = weight == 0
-        x = x.masked_fill(unused.all(1, True) if task.activation == "softmax" else unused, 0)
-        g = g.masked_fill(unused, 0) if dense else g
+    def zero_unused(self, terms: Tensor) -> Tensor:
+        return terms if self.unused is None else terms.masked_fill_(self.unused, 0)
 
-    if task.regions is not None:
-        g = task.regions[g[:, 0].clamp(0, len(task.regions) - 1)].mT
-    elif not dense:
-        g = g if learned else g.clamp(0, n_classes - 1)  # as the other back ends do
-        g = g == torch.arange(n_classes, device=g.device)[:, None]
-    g = g.to(dtype)
-    p = {"softmax": lambda x: x.softmax(1), "sigmoid": torch.sigmoid, None: lambda x: x}
-    return x, p[task.activation](x), g, weight
+    def scale(self, terms: Tensor) -> Tensor:
+        return terms if self.factors is None else terms.mul_(self.factors)
+
+    def apply(self, terms: Tensor) -> Tensor:
+        return self.zero_unused(self.scale(terms))
 
 
-def _weighted(terms: Tensor, weight: Tensor | None) -> Tensor:
-    return terms if weight is None else weight * terms
+def _chunks(
+    logits: Tensor, task: Task, gradient: Tensor | None
+) -> Iterator[tuple[Chunk, _Weights]]:
+    """Yield the chunks, with the dense target in the first buffer."""
+    n_classes, dense = logits.shape[1], task.target.ndim == logits.ndim
+    # Each of these needs a boolean for every class, and the last chunk's is alive beside the next.
+    by_class = task.mask is not None and task.mask.shape[1] > 1
+    booleans = by_class + (dense and task.ignore_index is not None) + (task.regions is not None)
+    # A voxel needs up to four more floats for its label, and two for sums and masks.
+    of_voxel = 4 * (not dense) + 2 * (n_classes > 1 or task.mask is not None)
+    floats = _BUFFERS * n_classes + -(-booleans * n_classes // 2) + of_voxel
+    table = task.regions
+    if table is None and not dense:
+        table = torch.arange(n_classes, device=logits.device)
+        table = table.view(-1, *[1] * max(1, logits.ndim - 2))
+    for chunk in chunks(logits, task, gradient, _BUFFERS, floats):
+        yield chunk, _read_target(chunk, task, table)
 
 
-def _partial_sums(logits: Tensor, task: Task, learned: bool = False) -> Tensor:
-    """The (8, b, C) sums of a chunk. Each product is freed as soon as it has been summed."""
-    x, p, g, weight = _read(logits, task, learned)
-    weighted_g = _weighted(g, weight)
-    sums = {P: _weighted(p, weight).sum(2), G: weighted_g.sum(2), I: (weighted_g * p).sum(2)}
-    zeros = torch.zeros_like(sums[P])
-    sums[COUNT] = zeros + (x.shape[2] if weight is None else weight.sum(2))
+def _read_target(chunk: Chunk, task: Task, table: Tensor | None) -> _Weights:
+    """Write the dense target to the first buffer. `table` holds the regions, or each class."""
+    g, target, mask = chunk.buffers[0], chunk.target, chunk.mask
+    if table is None:
+        target = g.copy_(target)
+    else:
+        target = target if target.dtype == torch.long else target.long()
+        label = target.clamp(0, len(table) - 1)
+        if task.regions is None:
+            torch.eq(label, table, out=g)
+        else:
+            g.copy_(table[label].transpose(1, -1).squeeze(-1))
+    unused = None if task.ignore_index is None else target == task.ignore_index
+    if mask is not None and unused is not None:
+        unused = unused.logical_or_(mask == 0) if table is None else unused | (mask == 0)
+    elif mask is not None:
+        unused = mask == 0
+    return _Weights(unused, None if mask is None or mask.dtype == torch.bool else mask)
+
+
+def _probabilities(x: Tensor, task: Task, out: Tensor, spare: Tensor) -> Tensor:
+    if task.activation == "softmax":  # which would make a copy of its own if x is not contiguous
+        return torch.softmax(spare.copy_(x), 1, out=out)
+    return binary.sigmoid(x, out) if task.activation else out.copy_(x)
+
+
+def _sums(chunk: Chunk, weights: _Weights, task: Task) -> dict[int, Tensor]:
+    """A chunk's (b, C) sums, by row."""
+    x, (g, p, terms), sums = chunk.logits, chunk.buffers, {}
+    if task.focal:
+        sums[FOCAL] = chunk.sum(weights.apply(binary.focal(x, g, task, terms, p)))
+    if task.cross_entropy and task.activation == "sigmoid":
+        sums[CE] = chunk.sum(weights.apply(binary.cross_entropy(x, g, terms)))
+    weights.zero_unused(g)
+    if task.squares:
+        sums[GG] = chunk.sum(weights.scale(torch.mul(g, g, out=terms)))
+
+    sums[G] = chunk.sum(weights.scale(g))  # g holds the weights from here on
     if task.cross_entropy and task.activation == "softmax":
-        # A logit may be -inf where g is 0, and their product would be NaN.
-        log_p = x.log_softmax(1) if learned else x.log_softmax(1).masked_fill(weighted_g == 0, 0)
-        sums[CE] = -(log_p * weighted_g).sum(2)
-        del log_p
-    elif task.cross_entropy:
-        binary = F.binary_cross_entropy_with_logits
-        sums[CE] = _weighted(binary(x, g, reduction="none"), weight).sum(2)
+        # log p comes from the logits, as p may underflow. Where g is 0 it may be -inf, which would
+        # make their product NaN, so that is raised to the lowest finite number.
+        torch.exp(torch.log_softmax(p.copy_(x), 1, out=terms), out=p)
+        terms.clamp_(min=torch.finfo(p.dtype).min).mul_(g)
+        sums[CE] = chunk.sum(weights.zero_unused(terms))
+    else:
+        _probabilities(x, task, p, terms)
+    sums[I] = chunk.sum(torch.mul(weights.zero_unused(p), g, out=terms))
     if task.squares:
-        sums[PP], sums[GG] = _weighted(p * p, weight).sum(2), (weighted_g * g).sum(2)
+        sums[PP] = chunk.sum(weights.scale(torch.mul(p, p, out=terms)))
+
+    sums[P] = chunk.sum(weights.scale(p))  # and so does p
     if task.distance:
-        sums[DISTANCE] = _weighted((p - g).abs_(), weight).sum(2)
-    return torch.stack([sums.get(row, zeros) for row in range(N_SUMS)])
-
-
-def _gradient(logits: Tensor, task: Task, d: tuple[Tensor, ...]) -> Tensor:
-    """The (b, C, n) gradient of the logits. `d` holds the (b, C, 1) gradient of each row of sums.
-
-    `u` starts as the gradient of p, and is then taken back through the activation in place.
-    """
-    _, p, g, weight = _read(logits, task, learned=False)
-    u = torch.addcmul(d[P], g, d[I])
-    if task.squares:
-        u.addcmul_(p, d[PP], value=2)
-    if task.distance:
-        # abs(p - g) has no slope at p = g. If both are 0 or 1, p can move only one way, so use
-        # the slope on that side. The gradient then equals that for a hard label.
-        slope = torch.rsub(g, 1, alpha=2).trunc_().masked_fill_(p != g, 0)
-        u.addcmul_(slope.add_((p - g).sign_()), d[DISTANCE])
-        del slope
-    if weight is not None:
-        u *= weight
-
-    if task.activation == "softmax":
-        u *= p  # this is the gradient of log p, to which cross-entropy adds directly
-        if task.cross_entropy:
-            u.addcmul_(_weighted(g, weight), d[CE], value=-1)
-        u.addcmul_(p, u.sum(1, keepdim=True), value=-1)
-    elif task.activation == "sigmoid":
-        u.mul_(p).mul_(1 - p)
-        if task.cross_entropy:
-            u.addcmul_(_weighted(p - g, weight), d[CE])
-    return u
-
-
-def _boxes(logits: Tensor) -> Iterator[Box]:
-    return voxel_boxes(logits, _TEMPORARIES * (logits.shape[1] + _EXTRA_CLASSES))
-
-
-def whole_sums(logits: Tensor, task: Task, learned: bool = False) -> Tensor:
-    """The (8, B, C) sums of whole tensors, which autograd can differentiate in any mode and order.
-
-    Pass `learned` if the target or the mask needs a gradient. Values are then not zeroed to guard
-    against NaN, since that would also zero the gradient wherever the target or the mask is 0.
-    """
-    return _partial_sums(logits, task, learned).to(widest_float(logits.device))
+        sums[DISTANCE] = chunk.sum(p.sub_(g).abs_())
+    if weights.unused is not None:
+        count = terms if weights.unused.shape[1] == terms.shape[1] else terms[:, :1]
+        count = count.fill_(1) if weights.factors is None else count.copy_(weights.factors)
+        sums[COUNT] = chunk.sum(weights.zero_unused(count)).expand_as(sums[P])
+    return sums
 
 
 def forward(logits: Tensor, task: Task, sums: Tensor) -> None:
     """Add the sums of the logits to `sums`, a chunk at a time."""
-    for box in _boxes(logits):
-        sums[:, box[0]].add_(_partial_sums(logits[all_classes(box)], task.within(box, logits)))
+    new, parts = torch.zeros_like(sums), _chunks(logits, task, None)
+    add_up(((chunk.samples, _sums(chunk, weights, task)) for chunk, weights in parts), new)
+    if task.mask is None and task.ignore_index is None:
+        new[COUNT] = logits.shape[2:].numel()
+    if task.cross_entropy and task.activation == "softmax":
+        new[CE].neg_()  # the chunks summed g·log p
+    if task.focal:
+        new[FOCAL].mul_(binary.focal_scale(task))
+    sums += new
+
+
+def _write_gradient(
+    chunk: Chunk, weights: _Weights, task: Task, d: Sequence[Tensor], one: Tensor
+) -> None:
+    """Write the gradient of a chunk's logits through all rows but FOCAL, given theirs in `d`.
+
+    `u` starts as the gradient of p, and is then taken back through the activation in place.
+    """
+    g, p, u = chunk.buffers
+    _probabilities(chunk.logits, task, p, u)
+    if task.distance:
+        # abs(p - g) has no slope at p = g. If both are 0 or 1, p can move only one way, so use the
+        # slope on that side, 1 - 2g. The gradient then equals that for a hard label. So the slope
+        # is 1 - 2g plus a huge multiple of p - g, cut to -1, 0 or 1.
+        torch.add(g, torch.sub(p, g, out=u), alpha=-_HUGE, out=u)
+        slope = torch.sub(one, u, alpha=2, out=u).clamp_(-1, 1).trunc_()
+        torch.addcmul(d[P], slope, d[DISTANCE], out=u).addcmul_(g, d[I])
+    else:
+        torch.addcmul(d[P], g, d[I], out=u)
+    if task.squares:
+        u.addcmul_(p, d[PP], value=2)
+
+    out = chunk.output if chunk.output.dtype == u.dtype else u  # the last step writes it directly
+    if task.activation == "softmax":
+        u *= p  # this is the gradient of log p, to which cross-entropy adds directly
+        if task.cross_entropy:
+            u.addcmul_(g, d[CE], value=-1)
+        if weights.unused is not None and weights.unused.shape[1] > 1:
+            weights.apply(u)  # softmax mixes the classes, so their own weights come first
+            weights = _Weights(weights.unused.all(1, keepdim=True), None)
+        u = torch.addcmul(u, p, u.sum(1, keepdim=True), value=-1, out=out)
+    elif task.activation == "sigmoid" and task.cross_entropy:
+        u.addcmul_(u, p, value=-1).mul_(p)
+        u = torch.addcmul(u, p.sub_(g), d[CE], out=out)
+    elif task.activation == "sigmoid":
+        u = torch.mul(u.addcmul_(u, p, value=-1), p, out=out)
+    if weights.apply(u) is not chunk.output:
+        chunk.output.copy_(u)
 
 
 def backward(logits: Tensor, task: Task, grad_sums: Tensor, gradient: Tensor) -> None:
     """Write the gradient of the logits to `gradient`, a chunk at a time."""
-    grad_sums = grad_sums.to(working_type(logits)).unsqueeze(3)
-    for box in _boxes(logits):
-        source, destination = logits[all_classes(box)], gradient[all_classes(box)]
-        part, d = task.within(box, logits), grad_sums[:, box[0]].unbind()
-        destination.copy_(_gradient(source, part, d).reshape(source.shape))
+    if task.focal and gradient is logits:  # the focal term reads the logits after the first write
+        logits = logits.clone()
+    grad_sums = per_class(grad_sums, logits)
+    of_batch, one = grad_sums.unbind(), grad_sums.new_ones(())
+    for chunk, weights in _chunks(logits, task, gradient):
+        d = of_batch if chunk.samples is None else grad_sums[:, chunk.samples].unbind()
+        _write_gradient(chunk, weights, task, d, one)
+        if task.focal:
+            g, *spare = chunk.buffers
+            slope = weights.apply(binary.focal_slope(chunk.logits, g, task, *spare))
+            chunk.output.addcmul_(slope, d[FOCAL], value=binary.focal_scale(task))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from torchdiet.dice.task import COUNT, GG, N_SUMS, Task, working_type
+from torchdiet.dice.task import COUNT, DISTANCE, FOCAL, GG, Task, working_type
 
 _WARP = 32  # threads
 _MOST_WARPS = 8  # with more, a thread could no longer have all 255 registers
@@ -38,6 +38,10 @@ class KernelConfig(NamedTuple):
     cross_entropy: bool
     squares: bool
     distance: bool
+    focal: bool
+    gamma: float
+    balance_of_negatives: float  # the focal term's balance is this, plus g times the next
+    balance_slope: float
     n_sums: int  # the rows of sums up to the last one that is asked for
     double: bool  # compute in float64
     # Strides from voxel to voxel. As constants, they let Triton vectorise channels-last loads too.
@@ -72,7 +76,7 @@ def _choose_tile(logits: Tensor, task: Task) -> tuple[int, int, int, int]:
 
     # The logits that one thread holds. Each option that needs more registers per logit halves it.
     per_thread = 32 if vector > 1 and not extras else 16
-    per_thread //= 2 if extras or task.squares or task.distance else 1
+    per_thread //= 2 if extras or task.squares or task.distance or task.focal else 1
     per_thread //= 2 if working_type(logits) == torch.float64 else 1
 
     if channels_last:
@@ -107,7 +111,11 @@ def make_config(logits: Tensor, task: Task, gradient: Tensor | None) -> KernelCo
         cross_entropy=task.cross_entropy,
         squares=task.squares,
         distance=task.distance,
-        n_sums=N_SUMS if task.distance else 1 + (GG if task.squares else COUNT),
+        focal=task.focal,
+        gamma=float(task.focal_gamma or 0),
+        balance_of_negatives=task.focal_balance()[0],
+        balance_slope=task.focal_balance()[1],
+        n_sums=1 + max(COUNT, GG * task.squares, DISTANCE * task.distance, FOCAL * task.focal),
         double=working_type(logits) == torch.float64,
         logits_step=logits.stride(-1),
         target_step=task.target.stride(-1),

@@ -7,8 +7,8 @@ target and the mask in that way, and then the pointer to the table of regions.
 A *program* is Triton's word for one block of threads. Each sample has `n_programs` programs, which
 take its tiles in turn, so that those that run together read neighbouring memory.
 
-The formulas are those of `torch_.dense`. Every offset is 64 bits wide, and no address depends on a
-label until the label has been clamped.
+The formulas are those of `torch_.definitions`. Every offset is 64 bits wide, and no address depends
+on a label until the label has been clamped.
 """
 
 # Triton reads a kernel's annotations as types for the compiler, so most arguments have none.
@@ -20,7 +20,8 @@ import triton.language as tl
 
 from torchdiet.dice import task
 
-I, P, CE, PP, DISTANCE = map(tl.constexpr, (task.I, task.P, task.CE, task.PP, task.DISTANCE))  # noqa: E741
+I, P, CE, PP = map(tl.constexpr, (task.I, task.P, task.CE, task.PP))  # noqa: E741
+DISTANCE, FOCAL = map(tl.constexpr, (task.DISTANCE, task.FOCAL))
 
 
 @triton.jit
@@ -142,6 +143,30 @@ def _read(tensors, sample, first, n_voxels, ignore_index, config: tl.constexpr):
 
 
 @triton.jit
+def _sigmoid(x):
+    """sigmoid(x), and -log(1 - sigmoid(x))."""
+    e = _exp(-tl.abs(x))  # this exponential cannot overflow
+    return tl.where(x >= 0, 1.0, e) / (1 + e), tl.maximum(x, 0.0) + tl.log(1 + e)
+
+
+@triton.jit
+def _focal(x, g, config: tl.constexpr):
+    """The focal term and its derivative. The compiler drops the one that a kernel does not use."""
+    p, softplus = _sigmoid(x)
+    entropy = softplus - _times(g, x)
+    if g.dtype == tl.int1:  # a hard target needs no second sigmoid
+        sign, correct = tl.where(g, -1.0, 1.0), tl.where(g, p, 1 - p)
+        minus_log_miss = tl.where(g, softplus, softplus - x)
+    else:
+        sign = 1 - 2 * g
+        correct, minus_log_miss = _sigmoid(-sign * x)
+    g = g.to(x.dtype)
+    balance = config.balance_of_negatives + config.balance_slope * g
+    factor = balance * _exp(-config.gamma * minus_log_miss)
+    return factor * entropy, factor * (p - g + config.gamma * (sign * correct * entropy))
+
+
+@triton.jit
 def _activate(x, config: tl.constexpr):
     """p, and a negative log-likelihood. That comes from x, as p may underflow to 0.
 
@@ -154,8 +179,7 @@ def _activate(x, config: tl.constexpr):
         total = tl.sum(e, 0, keep_dims=True)
         p, nll = e * (1 / total), tl.log(total) - x
     elif config.activation == "sigmoid":
-        e = _exp(-tl.abs(x))  # this exponential cannot overflow
-        p, nll = tl.where(x >= 0, 1.0, e) / (1 + e), tl.maximum(x, 0.0) + tl.log(1 + e)
+        p, nll = _sigmoid(x)
     return p, nll
 
 
@@ -195,7 +219,7 @@ def forward(
     by_class: tl.constexpr = height > 1 and class_weights
     zeros = tl.zeros((height, lanes), work)
     intersection, predicted, actual, nll_sums = zeros, zeros, zeros, zeros
-    p_squares, g_squares, distance = zeros, zeros, zeros
+    p_squares, g_squares, distance, focal = zeros, zeros, zeros, zeros
     # With groups of four voxels, the count is summed in groups too, or Triton 3.8 spills registers
     # for sm_90. Doing so in a tile of few classes crashes Triton 3.9's compiler.
     grouped: tl.constexpr = by_class or config.group == 4
@@ -218,9 +242,21 @@ def forward(
             g_squares += _sum_groups(_times(weighted_g, g.to(work)), config)
         if config.distance:
             distance += _sum_groups(_times(weight, tl.abs(p - g.to(work))), config)
+        if config.focal:
+            focal += _sum_groups(_times(weight, _focal(x, g, config)[0]), config)
         tile += n_programs
 
-    running_sums = intersection, predicted, actual, nll_sums, count, p_squares, g_squares, distance
+    running_sums = (
+        intersection,
+        predicted,
+        actual,
+        nll_sums,
+        count,
+        p_squares,
+        g_squares,
+        distance,
+        focal,
+    )
     _save(partial_sums + program * (config.n_sums * config.n_classes), running_sums, config)
 
 
@@ -248,12 +284,14 @@ def backward(
         d_squares = 2 * _column(grad_sums, PP, config)
     if config.distance:
         d_distance = _column(grad_sums, DISTANCE, config)
+    if config.focal:
+        d_focal = _column(grad_sums, FOCAL, config)
 
     while tile * config.width < n_voxels:
         first = tile * config.width
         x, g, weight = _read(tensors, sample, first, n_voxels, ignore_index, config)
         p = _activate(x, config)[0]
-        hard_or_soft = g.to(p.dtype)
+        hard_or_soft, last_weight = g.to(p.dtype), weight
 
         u = d_predicted + _times(g, d_intersection)  # the gradient of p
         if config.squares:
@@ -270,13 +308,15 @@ def backward(
                 u -= _times(g, d_nll)
             if weight.shape[0] > 1:  # softmax mixes the classes, so apply their weights first
                 u = _times(weight, u)
-                weight = tl.max((weight != 0).to(tl.int32), 0, keep_dims=True) != 0
+                last_weight = tl.max((weight != 0).to(tl.int32), 0, keep_dims=True) != 0
             u -= p * tl.sum(u, 0, keep_dims=True)
         elif config.activation == "sigmoid":
             u *= p * (1 - p)
             if config.cross_entropy:
                 u += (p - hard_or_soft) * d_nll
-        u = _times(weight, u)
+        u = _times(last_weight, u)
+        if config.focal:
+            u += _times(weight, _focal(x, g, config)[1] * d_focal)
 
         is_class, is_voxel = _extent(first, n_voxels, config)
         offsets = _offsets(first, out_stride, config.gradient_step, config.height, config)
