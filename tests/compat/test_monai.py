@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai import losses as peers
+from monai.data import MetaTensor
 from monai.utils import LossReduction, Weight
 
 from support import MiB, assert_same_loss, value_and_gradient
-from torchdiet import dice_sums, track_memory
+from torchdiet import DiceHead, DiceLoss, dice_sums, track_memory
 from torchdiet.compat import monai as ours
+from torchdiet.compat import nnunet
 
 pytestmark = pytest.mark.filterwarnings("ignore:single channel")
 
@@ -186,3 +188,17 @@ def test_the_guide_is_right_about_torchscript():
     with pytest.raises((RuntimeError, torch.jit.frontend.FrontendError)):
         torch.jit.script(ours.DiceLoss(sigmoid=True))
     assert "`torch.jit.script`" in (Path(__file__).parents[2] / "book/switching.md").read_text()
+
+
+def test_monais_own_tensors_work_on_every_back_end(backend):
+    logits, labels = torch.randn(2, 3, 9, 11), torch.randint(3, (2, 1, 9, 11))
+    options = {"lambda_ce": 1.0, "backend": backend.name}
+    head = DiceHead(3, 3, spatial_dims=2, **options).to(backend.device)
+    top_k = nnunet.DC_and_topk_loss({}, {})
+    for loss, target in [
+        *((DiceLoss(**options), t) for t in (labels, torch.rand(logits.shape))),
+        *((loss, labels) for loss in (head, top_k)),
+    ]:
+        x, y = logits.to(backend.device), target.to(backend.device)
+        actual = value_and_gradient(loss, MetaTensor(x), MetaTensor(y))
+        torch.testing.assert_close(actual, value_and_gradient(loss, x, y))

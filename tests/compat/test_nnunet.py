@@ -256,6 +256,18 @@ def test_top_k_works_compiled_and_under_torch_func():
     assert_same_loss(torch.compile(loss, fullgraph=True, backend="aot_eager"), loss, logits, labels)
     expected = value_and_gradient(loss, logits, labels)[1]
     torch.testing.assert_close(torch.func.grad(loss)(logits, labels), expected)
+    torch.testing.assert_close(
+        torch.vmap(loss)(logits[None], labels[None])[0], loss(logits, labels)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_the_top_k_term_can_be_called_or_replaced():
+    logits, labels = torch.randn(2, 3, 8, 8), torch.randint(3, (2, 1, 8, 8))
+    loss, stock = ours.DC_and_topk_loss({}, {}), peer("DC_and_topk_loss")({}, {"k": 20})
+    assert_same_loss(loss.ce, peer("TopKLoss")(), logits, labels)
+    loss.ce = stock.ce
+    assert_same_loss(loss, stock, logits, labels)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from support import run_python
 from torchdiet import dice_loss
 from torchdiet.dice.kernels import dispatch
 from torchdiet.dice.kernels.numba_ import compiling
-from torchdiet.dice.kernels.numba_.exp_log import exp, log
+from torchdiet.dice.kernels.numba_.exp_log import LOWEST_NORMAL, exp, log
 from torchdiet.dice.kernels.numba_.halves import get, put
 from torchdiet.dice.kernels.numba_.vectors import LANES, load, store
 from torchdiet.dice.task import Task
@@ -44,10 +44,15 @@ def of_vectors(function, values):
     return row[0, : len(values)]
 
 
+@numba.njit
+def whole_exp(x):
+    return exp(x, LOWEST_NORMAL)
+
+
 def test_the_polynomial_exp_is_as_accurate_as_it_says():
     x = -np.concatenate([np.linspace(0, 100, 200_001), [np.inf, 3e38]]).astype(np.float32)
-    assert np.abs(of_vectors(exp, x) - np.exp(x.astype(np.float64))).max() < 2e-7
-    assert math.isnan(of_vectors(exp, np.array([np.nan], np.float32))[0])
+    assert np.abs(of_vectors(whole_exp, x) - np.exp(x.astype(np.float64))).max() < 2e-7
+    assert math.isnan(of_vectors(whole_exp, np.array([np.nan], np.float32))[0])
 
 
 def test_the_polynomial_log_is_as_accurate_as_it_says():

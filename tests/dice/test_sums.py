@@ -51,7 +51,7 @@ def test_every_sum_and_its_gradient(backend, choose):
     asked = choose([*optional], all_but_focal, ["cross_entropy"], ["focal_gamma"], [])
     options = {key: optional[key] for key in asked if activation or key != "cross_entropy"}
     rows = [0, 1, 2, 3, *(row for key in options for row in OPTIONAL_ROWS[key])]
-    options["focal_alpha"] = alpha
+    options["focal_alpha"] = alpha if "focal_gamma" in options else None
 
     kind = choose(
         "labels",
@@ -106,6 +106,8 @@ def test_the_formulas():
     assert sums.squared_dice(0).tolist() == [[1 / 2.5, 3 / 4.5]]
     assert sums.generalized_dice(0).item() == pytest.approx((1 + 3 / 9) / (3 + 5 / 9))
     assert "Intersection" in repr(sums)
+    with pytest.raises(ValueError, match="pass focal_gamma too"):
+        dice_sums(p, p, focal_alpha=0.25)
     with pytest.raises(ValueError, match="pass cross_entropy=True"):
         _ = sums.cross_entropy
 
@@ -178,6 +180,84 @@ def test_masked_voxels_count_as_deleted_whatever_they_hold(backend, activation):
         value, gradient = value_and_gradient(dice_loss, logits, labels, mask=form, **options)
         torch.testing.assert_close(value, expected)
         assert not gradient[..., :5].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.int16])
+@pytest.mark.parametrize("ignore_index", [None, 255, -1])
+def test_a_binary_mask_of_any_integer_type(dtype, ignore_index):
+    logits, mask = torch.randn(2, 1, 30), torch.randint(2, (2, 30))
+    loss = DiceLoss(activation="sigmoid", ignore_index=ignore_index)
+    torch.testing.assert_close(loss(logits, mask.to(dtype)), loss(logits, mask))
+    if ignore_index != 255:
+        with pytest.raises(ValueError, match="holds 255"):
+            loss(logits, (255 * mask).to(dtype))
+
+
+@pytest.mark.parametrize(("dtype", "index"), [(torch.float16, 9999), (torch.float32, 2**31 - 1)])
+@pytest.mark.parametrize("shape", [(1, 4), (1, 3, 4)])
+def test_an_ignore_index_that_the_target_rounded_is_refused(dtype, index, shape):
+    with pytest.raises(ValueError, match="holds"):
+        dice_loss(torch.zeros(1, 3, 4), torch.full(shape, index).to(dtype), ignore_index=index)
+
+
+def test_logits_that_are_not_finite_show_in_the_cross_entropy(backend):
+    logits = torch.tensor([[[0.0], [-torch.inf]], [[-torch.inf], [0]], [[torch.nan], [0]]])
+    one_hot = torch.tensor([[[1.0], [0]]] * 3)
+    for target in (one_hot, one_hot.argmax(1)):
+        x, y = logits.to(backend.device), target.to(backend.device)
+        sums = dice_sums(x, y, cross_entropy=True, backend=backend.name)
+        expected = torch.tensor([0, torch.inf, torch.nan])
+        torch.testing.assert_close(
+            sums.cross_entropy.sum(1).float().cpu(), expected, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("weight", [1e-30, 1e25, -2.0])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_every_sum_is_proportional_to_the_weights(backend, activation, weight):
+    logits = torch.randn(1, 3, 20, device=backend.device)
+    labels, ones = torch.randint_like(logits[:, 0], 3), torch.ones_like(logits[:, 0])
+    options = {"squares": True, "distance": True, "backend": backend.name}
+    plain, weighted = (
+        dice_sums(logits, labels, activation=activation, mask=ones * w, **options)
+        for w in (1, weight)
+    )
+    for name in NAMES[:7]:
+        assert relative_error(getattr(weighted, name), weight * getattr(plain, name)) < 1e-5
+
+
+def test_a_tiny_sigmoid_is_not_zero(backend):
+    logits = torch.full((1, 1, 4), -80.0, device=backend.device)
+    sums = dice_sums(logits, logits > 0, activation="sigmoid", backend=backend.name)
+    assert relative_error(sums.predicted, logits.double().sigmoid().sum(2)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["torch", "numba"])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("layout", ["contiguous", "cropped", "transposed", "small samples"])
+def test_many_tiles_runs_and_chunks_with_ragged_ends(name, activation, layout):
+    shape = (3000, 5, 7, 9) if layout == "small samples" else (2, 5, 301, 411)
+    logits, labels = torch.randn(shape), torch.randint(5, (shape[0], *shape[2:]), dtype=torch.int16)
+    view = {"cropped": lambda t: t[..., 1:, 2:], "transposed": lambda t: t.mT}.get(
+        layout, torch.clone
+    )
+    logits, labels = view(logits), view(labels)
+    mask = torch.rand(labels.shape).clamp(min=0.1) - 0.1
+    mask[:, : labels.shape[1] // 2] = 0.5  # so that some tiles have no gap
+    options = {"activation": activation, "mask": mask, "cross_entropy": True, "backend": name}
+
+    def ours(x):
+        sums = dice_sums(x, labels, **options)
+        return torch.stack([getattr(sums, NAMES[row]) for row in (0, 1, 2, 3, 8)])
+
+    def plain(x):
+        g = one_hot(labels.long(), 5)
+        return definitions(x, g, mask[:, None], activation, 0, None)[[0, 1, 2, 3, 8]]
+
+    scale = torch.randn(5, *shape[:2], dtype=torch.float64)
+    actual = value_and_gradient(ours, logits, scale=scale)
+    expected = value_and_gradient(plain, logits.double(), scale=scale)
+    assert max(map(relative_error, actual, expected)) <= 1e-5
 
 
 def test_deep_supervision_from_one_label_map():

@@ -12,7 +12,7 @@ from torchdiet.dice.entropy import VoxelCrossEntropy
 from torchdiet.dice.formulas import DiceSums, ratio
 from torchdiet.dice.targets import check_input
 from torchdiet.dice.task import working_type
-from torchdiet.dice.transforms import needs_plain_autograd
+from torchdiet.dice.transforms import is_wrapped, needs_plain_autograd
 
 __all__ = [
     "DC_and_BCE_loss",
@@ -288,7 +288,7 @@ class DC_and_BCE_loss(_CompoundLoss):
 
 
 class _TopKLoss(nn.CrossEntropyLoss):
-    """The options of nnU-Net's `TopKLoss`. Calling it gives the cross-entropy of each voxel."""
+    """nnU-Net's `TopKLoss`: the mean cross-entropy of the hardest k percent of the voxels."""
 
     def __init__(
         self,
@@ -301,6 +301,11 @@ class _TopKLoss(nn.CrossEntropyLoss):
         if not 0 < k <= 100:
             raise ValueError(f"k is a percentage, so it must be above 0 and at most 100, not {k}")
         self.k = k
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """The loss against (B, 1, ...) labels, by PyTorch's own cross-entropy."""
+        terms = super().forward(input.to(working_type(input)), target[:, 0].long())
+        return self.mean_of_largest(terms)
 
     def weighted(self, terms: Tensor, labels: Tensor, n_classes: int) -> Tensor:
         """Multiply each voxel's term by the weight of its label."""
@@ -359,19 +364,31 @@ class DC_and_topk_loss(_LabelLoss):
                 f"target has shape {tuple(target.shape)}, but net_output of shape "
                 f"{tuple(net_output.shape)} needs labels of shape {(batch, 1, *sides)}"
             )
+        if n_classes == 1:
+            raise ValueError("net_output has one channel, whose softmax is 1; use DC_and_BCE_loss")
         labels = target.detach() if target.ndim < net_output.ndim else target.detach()[:, 0]
         x, terms = net_output, None
-        needs_autograd = torch.compiler.is_compiling() or needs_plain_autograd(x)
-        if self.weight_ce != 0 and not (self.ce.label_smoothing or needs_autograd):
+        if self.weight_ce != 0 and self._can_share_the_gradient(x, labels):
             x, terms = VoxelCrossEntropy.apply(x, labels, self.ce.ignore_index)
-            terms = self.ce.weighted(terms, labels, n_classes)
         options = {"check_target": self.check_target, "ignore_index": self.ignore_label}
         sums = sums_of(x, labels, "softmax", None, **options)
 
         loss = net_output.new_zeros((), dtype=dtype)
         if self.weight_dice != 0:
             loss = loss + self.weight_dice * self._dice(sums, net_output, target)
-        if self.weight_ce != 0:
-            terms = self.ce(net_output.to(dtype), labels.long()) if terms is None else terms
+        if terms is not None:
+            terms = self.ce.weighted(terms, labels, n_classes)
             loss = loss + self.weight_ce * self.ce.mean_of_largest(terms)
+        elif self.weight_ce != 0:
+            loss = loss + self.weight_ce * self.ce(net_output, labels.unsqueeze(1))
         return loss
+
+    def _can_share_the_gradient(self, x: Tensor, labels: Tensor) -> bool:
+        """Whether `VoxelCrossEntropy` can take the place of `self.ce`."""
+        if (
+            type(self.ce) is not _TopKLoss
+            or self.ce.label_smoothing
+            or torch.compiler.is_compiling()
+        ):
+            return False
+        return not (is_wrapped(x) or is_wrapped(labels) or needs_plain_autograd(x))

@@ -107,7 +107,7 @@ class DiceLoss(nn.Module):
         check_target: If False, trust the target's values. Python then does not wait for a
             GPU, but a label out of range counts as the nearest class.
         backend: "torch", "numba" (CPU only), "triton" (NVIDIA only), or "auto" for numba on a
-            CPU and torch elsewhere. `dice_sums` says what each covers.
+            CPU and torch elsewhere.
 
     Example:
         >>> criterion = DiceLoss(lambda_ce=1.0, ignore_index=255)

@@ -73,7 +73,9 @@ def dice_sums(
     check_input("logits", logits)
     check_backend(backend, logits.device)
     if focal_gamma is not None:
-        check_non_negative(focal_gamma=focal_gamma)
+        check_non_negative(focal_gamma=focal_gamma, focal_alpha=focal_alpha or 0)
+    elif focal_alpha is not None:
+        raise ValueError("focal_alpha has no effect alone; pass focal_gamma too, such as 2.0")
     options = activation, ignore_index, cross_entropy, squares, distance, focal_gamma, focal_alpha
     task = checked(Task(target, mask, None, *options), regions, logits.shape, logits.device)
     return sums_of_logits(logits, task, check_target, backend)

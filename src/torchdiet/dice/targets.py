@@ -13,6 +13,11 @@ Regions = Sequence[Sequence[int] | int]
 Shape = tuple[int, ...]
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FEW_OPERATORS = (
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+)  # PyTorch cannot even take their minimum
 # The target's values are checked this many at a time. These are round guesses: the temporary int64
 # copy takes 4 MiB on a CPU, and 64 MiB on a GPU, where each piece costs kernel launches.
 CPU_PIECE, GPU_PIECE = 2**19, 2**23
@@ -109,7 +114,7 @@ def check_values(task: Task, like: Tensor, n_classes: int) -> None:
 
 def check_scratch_bytes(task: Task, is_dense: bool) -> int:
     """An upper bound on the temporary memory of `check_values`."""
-    if is_dense and task.ignore_index is None:
+    if is_dense and task.ignore_index is None and task.target.dtype not in _FEW_OPERATORS:
         return 0  # such a target is read where it lies
     return _PIECE_BYTES * min(task.target.numel(), _piece_length(task.target))
 
@@ -122,6 +127,14 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     for box in boxes(tensor.shape, _piece_length(tensor)):
         # Widen first: in uint8, an ignore_index of -100 would wrap round and match label 156.
         yield tensor[box] if tensor.is_floating_point() else tensor[box].long()
+
+
+def _if_stored(ignore_index: int | None, dtype: torch.dtype) -> int | None:
+    """The index, or None if this type cannot hold it. It would then be taken for another value."""
+    if ignore_index is None:
+        return None
+    stored = torch.tensor(ignore_index, device="cpu").to(dtype).item()
+    return ignore_index if stored == ignore_index else None
 
 
 def _extremes(values: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
@@ -141,6 +154,8 @@ def check_labels(
     """Check that each label is whole, and below `end` or ignored. An error quotes `limit`."""
     # Each piece gives its lowest and highest label, and for floats its largest fraction.
     found: list[Tensor] = []
+    if labels.is_floating_point():
+        ignore_index = _if_stored(ignore_index, labels.dtype)
     for values in _pieces(labels):
         found += _extremes(values, ignore_index)
         if values.is_floating_point():
@@ -177,17 +192,15 @@ def is_one_hot(target: Tensor) -> bool:
 def _check_dense(target: Tensor, ignore_index: int | None) -> None:
     if target.dtype == torch.bool:
         return
-    if ignore_index is not None and not target.is_floating_point():
-        limits = torch.iinfo(
-            target.dtype
-        )  # a value beyond these would wrap round, and match another
-        ignore_index = ignore_index if limits.min <= ignore_index <= limits.max else None
+    ignore_index, widen = _if_stored(ignore_index, target.dtype), target.dtype in _FEW_OPERATORS
+    voxels = target.numel()
+    if widen or ignore_index is not None:
+        # Each element then needs a boolean, and one copy in its own type or two in int64.
+        nbytes = 1 + (2 * torch.long.itemsize if widen else target.itemsize)
+        voxels = max(1, _piece_length(target) * _PIECE_BYTES // (nbytes * target.shape[1]))
     found: list[Tensor] = []
-    # Leaving out the ignored values takes a mask and a copy of a piece, in its own type.
-    length = _piece_length(target) * _PIECE_BYTES // (target.itemsize + 1) // target.shape[1]
-    for _, (values,) in split_voxels(
-        [target], target.numel() if ignore_index is None else length + 1
-    ):
+    for _, (values,) in split_voxels([target], voxels):
+        values = values.long() if widen else values
         if ignore_index is not None:
             values = values.masked_fill(values == ignore_index, 0)
         found += values.amin(), values.amax()  # `aminmax` would copy a channels-last tensor

@@ -84,7 +84,7 @@ def voxel_limit(tensor: Tensor, floats: int) -> int:
 
 
 def voxel_boxes(tensor: Tensor, floats: int) -> Iterator[Box]:
-    """Boxes of that many voxels."""
+    """Boxes of the voxels of a (B, C, ...) tensor, for work that needs `floats` for each voxel."""
     return boxes((tensor.shape[0], *tensor.shape[2:]), voxel_limit(tensor, floats))
 
 

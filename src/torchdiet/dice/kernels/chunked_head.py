@@ -22,7 +22,7 @@ def chunks_of_logits(head: Head, copies: int = 1) -> Iterator[tuple[Box, Tensor,
     """
     dtype = working_type(head.features, head.weight)
     weight, bias = head.weight.to(dtype), head.bias.to(dtype)
-    scratch = head.features.new_empty(0, dtype=dtype)
+    scratch = head.features.new_empty((0,), dtype=dtype)
     for box in head_boxes(head.features, len(weight), copies):
         part = head.features[all_classes(box)]
         x = part.reshape(*part.shape[:2], -1).to(dtype)
@@ -41,7 +41,7 @@ class ChunkedHeadBackend(Backend):
 
         These are rough counts for the torch back end, and include the logits themselves.
         """
-        return 3 if task.is_softmax_of_labels(head.features) else 7
+        return 3 if task.is_softmax_of_labels(head.features) else 5
 
     def head_forward(self, head: Head, task: Task, sums: Tensor) -> None:
         for box, _, logits in chunks_of_logits(head, self.logit_copies(head, task)):
@@ -51,7 +51,7 @@ class ChunkedHeadBackend(Backend):
         features, weight, bias = head
         weight_total, bias_total = (grad_sums.new_zeros(x.shape) for x in (weight, bias))
         transposed = weight.T.to(working_type(features, weight))
-        scratch = transposed.new_empty(0)
+        scratch = transposed.new_empty((0,))
         for box, x, logits in chunks_of_logits(head, self.logit_copies(head, task)):
             part, spare = task.within(box, features), scratch.resize_(x.shape)
             self.backward(logits, part, grad_sums[:, box[0]], logits)
@@ -59,7 +59,7 @@ class ChunkedHeadBackend(Backend):
             if (unused := part.unused(features)) is not None:
                 # The gradient is 0 at these voxels, but 0 times a NaN feature would be NaN.
                 x = spare.copy_(x).masked_fill_(unused.reshape(len(x), 1, -1), 0)
-            by_sample = torch.bmm(gradient, x.mT, out=x.new_empty(len(x), *weight.shape))
+            by_sample = torch.bmm(gradient, x.mT, out=x.new_empty((len(x), *weight.shape)))
             weight_total += by_sample.sum(0)
             bias_total += gradient.sum((0, 2))
             grad_x = torch.bmm(transposed.expand(len(x), -1, -1), gradient, out=spare)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchdiet.dice.kernels.numba_.arrays import Array
 from torchdiet.dice.kernels.numba_.compiling import inlined, subroutine
-from torchdiet.dice.kernels.numba_.exp_log import exp, log
+from torchdiet.dice.kernels.numba_.exp_log import LOWEST_NORMAL, exp, log
 from torchdiet.dice.kernels.numba_.places import Place, at, fetch
 from torchdiet.dice.kernels.numba_.softmax import exponentiate
 from torchdiet.dice.kernels.numba_.tiles import LARGEST, SCALE, SHIFT, Options, Tile
@@ -34,7 +34,7 @@ from torchdiet.dice.task import CE, COUNT, DISTANCE, FOCAL, GG, PP, G, I, P
 @inlined
 def _sigmoid(x: Any) -> tuple[Any, Any]:
     """sigmoid(x), and exp(-abs(x)), which cannot overflow."""
-    e = exp(0 - absolute(x))
+    e = exp(0 - absolute(x), LOWEST_NORMAL)
     return where(x < 0, e, 1) / (1 + e), e
 
 
@@ -51,7 +51,8 @@ def _focal(x: Any, g: Any, options: Options) -> tuple[Any, Any]:
     sign = 1 - 2 * g
     (p, e), (correct, e_of_miss) = _sigmoid(x), _sigmoid(0 - sign * x)
     log_miss = 0 - _softplus(0 - sign * x, e_of_miss, 0)
-    factor = (options.balance[0] + options.balance[1] * g) * exp(options.gamma * log_miss)
+    balance = options.balance[0] + options.balance[1] * g
+    factor = balance * exp(options.gamma * log_miss, LOWEST_NORMAL)
     entropy = _softplus(x, e, g)
     return factor * entropy, factor * (p - g + options.gamma * sign * correct * entropy)
 

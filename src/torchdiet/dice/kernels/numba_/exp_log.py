@@ -10,6 +10,8 @@ from numba.extending import intrinsic, overload
 
 from torchdiet.dice.kernels.numba_.vectors import LANES, llvm_function, multiply_add, where
 
+LOWEST_NORMAL = -87.0  # about the logarithm of the smallest normal float32
+
 _BITS = ir.VectorType(ir.IntType(32), LANES)
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 _BITS_OF_ROOT_HALF = int(np.float32(0.5**0.5).view(np.int32))
@@ -38,7 +40,7 @@ def _split(_: Any, x: Any) -> Any:
     return types.UniTuple(x, 2)(x), generate
 
 
-def _exp_float32(x: Any) -> Any:
+def _exp_float32(x: Any, lowest: float) -> Any:
     # eˣ = 2ⁿ·2ᶠ with n whole and |f| <= ½. Adding 1.5·2²³ rounds, and leaves n in the low bits.
     round_off = 1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS
     shifted = multiply_add(x, _LOG2_E, round_off)
@@ -46,8 +48,7 @@ def _exp_float32(x: Any) -> Any:
     # A minimax fit to 2ᶠ.
     series = ((0.00132647272 * f + 0.00967151281) * f + 0.0555073374) * f + 0.240222421
     two_to_f = (series * f + 0.693146978) * f + 1
-    # A softmax's largest term is 1, so e⁻⁶⁰ is negligible. Returning 0 avoids slow subnormals.
-    return where(x < -60, 0, two_to_f * _low_bits_as_exponent(shifted))
+    return where(x < lowest, 0, two_to_f * _low_bits_as_exponent(shifted))
 
 
 def _log_float32(x: Any) -> Any:
@@ -58,23 +59,25 @@ def _log_float32(x: Any) -> Any:
     return s * ((((2 / 9 * z + 2 / 7) * z + 2 / 5) * z + 2 / 3) * z + 2) + n * _LOG_2
 
 
-def _by_type(function: Callable, of_float32: Callable) -> None:
-    """Give a function its body in compiled code: this one for float32, and LLVM's for float64."""
-    exact = llvm_function(function.__name__)
-
-    # `strict=False` lets the body's signature differ from this one in its annotations.
-    @overload(function, strict=False, jit_options={"forceinline": True})
-    def _(x: Any) -> Callable:
-        return of_float32 if x.dtype == types.float32 else lambda x: exact(x)
+# `exp` and `log` exist only in compiled code, where an `overload` picks their body by type.
+# `strict=False` lets that body's signature differ from the overload's in its annotations.
+_INLINED: dict[str, Any] = {"strict": False, "jit_options": {"forceinline": True}}
+_exact_exp, _exact_log = llvm_function("exp"), llvm_function("log")
 
 
-def exp(x: Any) -> Any:
-    """eˣ, for x <= 0. In float32 its error is below 2e-7."""
+def exp(x: Any, lowest: float) -> Any:
+    """eˣ, for x <= 0. In float32 the error is below 2e-7, and it is 0 below `lowest` >= -87."""
+
+
+@overload(exp, **_INLINED)
+def _exp(x: Any, lowest: Any) -> Callable:
+    return _exp_float32 if x.dtype == types.float32 else lambda x, lowest: _exact_exp(x)
 
 
 def log(x: Any) -> Any:
     """The natural logarithm, for a normal x > 0. In float32 its relative error is below 3e-7."""
 
 
-_by_type(exp, _exp_float32)
-_by_type(log, _log_float32)
+@overload(log, **_INLINED)
+def _log(x: Any) -> Callable:
+    return _log_float32 if x.dtype == types.float32 else lambda x: _exact_log(x)

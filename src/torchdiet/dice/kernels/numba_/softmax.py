@@ -9,11 +9,14 @@ from torchdiet.dice.kernels.numba_.places import Place, at, fetch
 from torchdiet.dice.kernels.numba_.tiles import LARGEST, SCALE, Tile
 from torchdiet.dice.kernels.numba_.vectors import LANES, full, load, load_at, store
 
+# The largest term is 1, so e⁻⁶⁰ is negligible. Taking it as 0 avoids slow subnormal products.
+_NEGLIGIBLE = -60.0
+
 
 @inlined
 def _term(x: Place, c: int, t: int, largest: Any, e: Array, next_x: Place) -> Any:
     fetch(next_x, c, t)  # there is much arithmetic here, so the wait for memory costs nothing
-    term = exp(load_at(at(x, c, t), e) - largest)
+    term = exp(load_at(at(x, c, t), e) - largest, _NEGLIGIBLE)
     store(e, c, t, term)
     return term
 

@@ -44,7 +44,8 @@ def chunks(
     tensors = [logits, target, task.mask, output]
     if logits.ndim == 2:
         tensors = [None if tensor is None else tensor.unsqueeze(2) for tensor in tensors]
-    buffers = [logits.new_empty(0, dtype=working_type(logits)) for _ in range(n_buffers)]
+    # The shape is a tuple, because the `new_empty` of MONAI's MetaTensor takes nothing else.
+    buffers = [logits.new_empty((0,), dtype=working_type(logits)) for _ in range(n_buffers)]
     for samples, parts in split_voxels(tensors, voxel_limit(logits, -(-floats // 2))):
         x, target, mask, out = parts
         if buffers[0].shape != x.shape:  # the first chunk is largest, so only it allocates

@@ -4,6 +4,7 @@ Nothing is zeroed before the arithmetic, so an unused voxel may give NaN. That i
 before any sum can spread it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -92,11 +93,10 @@ def _sums(chunk: Chunk, weights: _Weights, task: Task) -> dict[int, Tensor]:
 
     sums[G] = chunk.sum(weights.scale(g))  # g holds the weights from here on
     if task.cross_entropy and task.activation == "softmax":
-        # log p comes from the logits, as p may underflow. Where g is 0 it may be -inf, which would
-        # make their product NaN, so that is raised to the lowest finite number.
+        # log p comes from the logits, as p may underflow. It may be -inf where g is 0, or NaN at an
+        # unused voxel, so the sum skips NaN. `forward` puts back any NaN that counts.
         torch.exp(torch.log_softmax(p.copy_(x), 1, out=terms), out=p)
-        terms.clamp_(min=torch.finfo(p.dtype).min).mul_(g)
-        sums[CE] = chunk.sum(weights.zero_unused(terms))
+        sums[CE] = terms.mul_(g).nansum(tuple(range(2, g.ndim)))
     else:
         _probabilities(x, task, p, terms)
     sums[I] = chunk.sum(torch.mul(weights.zero_unused(p), g, out=terms))
@@ -105,7 +105,10 @@ def _sums(chunk: Chunk, weights: _Weights, task: Task) -> dict[int, Tensor]:
 
     sums[P] = chunk.sum(weights.scale(p))  # and so does p
     if task.distance:
-        sums[DISTANCE] = chunk.sum(p.sub_(g).abs_())
+        p.sub_(g)  # w·abs(p - g) has the sign of w
+        sums[DISTANCE] = chunk.sum(
+            p.abs_() if weights.factors is None else p.copysign_(weights.factors)
+        )
     if weights.unused is not None:
         count = terms if weights.unused.shape[1] == terms.shape[1] else terms[:, :1]
         count = count.fill_(1) if weights.factors is None else count.copy_(weights.factors)
@@ -120,7 +123,7 @@ def forward(logits: Tensor, task: Task, sums: Tensor) -> None:
     if task.mask is None and task.ignore_index is None:
         new[COUNT] = logits.shape[2:].numel()
     if task.cross_entropy and task.activation == "softmax":
-        new[CE].neg_()  # the chunks summed g·log p
+        new[CE].neg_().masked_fill_(new[I].isnan(), math.nan)  # the chunks summed g·log p
     if task.focal:
         new[FOCAL].mul_(binary.focal_scale(task))
     sums += new

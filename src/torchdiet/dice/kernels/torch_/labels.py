@@ -60,7 +60,7 @@ class _LabelHistogram:
         self._bins = max(1, (CPU_BINS if sums.is_cpu else GPU_BINS) // (batch * self._n_classes))
         # One more class collects the voxels that are ignored.
         self._totals = sums.new_zeros(batch, n_rows, (self._n_classes + 1) * self._bins)
-        self._bin_of_voxel = sums.new_empty(0)
+        self._bin_of_voxel = sums.new_empty((0,))
 
     def _allocate(self, label: Tensor) -> None:
         """Make the tensors that all chunks of this shape reuse, each flat and in that shape."""
@@ -109,10 +109,7 @@ def _sums(chunk: Chunk, labels: _Labels, task: Task, histogram: _LabelHistogram)
         weighted_p.masked_fill_(labels.ignored, 0)
     sums = {P: chunk.sum(weighted_p)}
     if task.squares:
-        squares = weighted_p.square_()
-        if labels.weight is not None:  # which is in the square twice
-            squares.div_(labels.weight.masked_fill(labels.weight == 0, 1))
-        sums[PP] = chunk.sum(squares)
+        sums[PP] = chunk.sum(weighted_p.square_())  # the weights are then 0 or 1
     return sums
 
 

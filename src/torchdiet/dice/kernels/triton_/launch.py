@@ -22,6 +22,7 @@ _BUSY_WARPS = 8192
 # The tiles for each program. With fewer, storing its partial sums would be much of its work. With
 # more, its float32 running sums would lose precision.
 _FEWEST_TILES, _MOST_TILES = 16, 256
+_MOST_REGISTERS = 255  # of one thread
 # The interpreter takes milliseconds for a tile of any size, so it gets large ones, up to this size.
 _INTERPRETED_TILE_ELEMENTS = 2**18
 
@@ -54,7 +55,10 @@ def _run(kernel: Any, logits: Tensor, task: Task, n_programs: int, *rest: Any) -
     # computes with NumPy, which would warn of the NaNs that a tile's padding makes and discards.
     with torch.cuda.device(logits.device) if logits.is_cuda else np.errstate(all="ignore"):
         launch = kernel[(len(logits) * n_programs,)]
-        launch(tensors, *numbers, *rest, num_warps=rest[-1].warps, enable_fp_fusion=True)
+        # For the focal term of very many classes, the assembler would rather spill than go past 128
+        # registers, unless it is told that it may.
+        options = {"maxnreg": _MOST_REGISTERS} if task.focal else {}
+        launch(tensors, *numbers, *rest, num_warps=rest[-1].warps, enable_fp_fusion=True, **options)
 
 
 def _pieces(logits: Tensor, task: Task, *others: Tensor) -> Iterator[tuple[Box, Tensor, Task]]:
@@ -84,7 +88,7 @@ def forward(logits: Tensor, task: Task, sums: Tensor) -> None:
     """Add the sums of the logits to `sums`: in float32 within a program, and then in float64."""
     for box, x, part in _pieces(logits, task):
         config, n_programs = _plan(x, part)
-        partial_sums = sums.new_empty(len(x), n_programs, config.n_sums, config.n_classes)
+        partial_sums = sums.new_empty((len(x), n_programs, config.n_sums, config.n_classes))
         _run(kernels.forward, x, part, n_programs, partial_sums, config)
         sums[: config.n_sums, box[0]].add_(partial_sums.sum(1).transpose(0, 1))
 
