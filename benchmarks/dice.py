@@ -88,7 +88,9 @@ def _contenders(name: str, warm: bool) -> dict[str, Callable[[], object]]:
         return lambda: torch.autograd.grad(loss(logits, *inputs), logits)
 
     peer = make_peer()
-    torch.testing.assert_close(ours(logits, *inputs), peer(logits, *inputs), msg=name)
+    # With soft labels, MONAI's float32 sums are off by about 1e-4 at this size.
+    values = ours(logits, *inputs), peer(logits, *inputs)
+    torch.testing.assert_close(*values, rtol=1e-3, atol=0, msg=name)
     steps = {"ours": step(ours), "peer": step(peer)}
     if warm:
         steps["torch"] = on_the_torch_back_end()(step(ours))
