@@ -723,7 +723,7 @@ chapter.times({format_shape(logits40.shape): times}, across="Method")
 #
 # A time for the numba back end says nothing about a GPU, where it cannot run. The torch back end is the
 # code that a GPU runs, but only a run on a GPU can tell you its speed there. In our
-# [CPU benchmarks](../book/benchmarks.md), the torch back end is slower than MONAI in some forms of the loss.
+# [CPU benchmarks](../book/benchmarks.md), the torch back end is only about as fast as MONAI.
 #
 # ## MONAI's and nnU-Net's losses have the same problem
 #
