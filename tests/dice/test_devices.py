@@ -78,6 +78,15 @@ def test_smaller_logits_get_smaller_chunks(monkeypatch, activation):
     assert scratch <= 0.6 * 4 * torch.Size(shape).numel()
 
 
+def test_no_operator_hides_a_copy_of_a_chunk_of_labels():
+    """Meta tensors have no workspace, so this one takes a real step."""
+    logits = torch.zeros(1, 32, 64, 64, 64, requires_grad=True)
+    labels = torch.zeros(1, 64, 64, 64, dtype=torch.long)
+    with track_memory("cpu") as run:
+        dice_loss(logits, labels, activation="sigmoid", backend="torch").backward()
+    assert run.added_bytes - logits.nbytes <= 2 * 4 * tiling.CPU_CHUNK
+
+
 def scratch_of_the_head(sides, classes, dtype=torch.float32, activation="softmax"):
     """Bytes beyond the features' gradient, with a GPU's chunks."""
     features = torch.empty(1, 32, *sides, dtype=dtype, device="meta")

@@ -46,29 +46,25 @@ def _chunks(
     # A voxel needs up to four more floats for its label, and two for sums and masks.
     of_voxel = 4 * (not dense) + 2 * (n_classes > 1 or task.mask is not None)
     floats = _BUFFERS * n_classes + -(-booleans * n_classes // 2) + of_voxel
-    table = task.regions
-    if table is None and not dense:
-        table = torch.arange(n_classes, device=logits.device)
-        table = table.view(-1, *[1] * max(1, logits.ndim - 2))
     for chunk in chunks(logits, task, gradient, _BUFFERS, floats):
-        yield chunk, _read_target(chunk, task, table)
+        yield chunk, _read_target(chunk, task, dense)
 
 
-def _read_target(chunk: Chunk, task: Task, table: Tensor | None) -> _Weights:
-    """Write the dense target to the first buffer. `table` holds the regions, or each class."""
+def _read_target(chunk: Chunk, task: Task, dense: bool) -> _Weights:
+    """Write the target to the first buffer. Unless it is `dense` already, it holds labels."""
     g, target, mask = chunk.buffers[0], chunk.target, chunk.mask
-    if table is None:
+    if dense:
         target = g.copy_(target)
     else:
         target = target if target.dtype == torch.long else target.long()
-        label = target.clamp(0, len(table) - 1)
         if task.regions is None:
-            torch.eq(label, table, out=g)
+            g.zero_().scatter_(1, target.clamp(0, g.shape[1] - 1), 1)
         else:
-            g.copy_(table[label].transpose(1, -1).squeeze(-1))
+            label = target.clamp(0, len(task.regions) - 1)
+            g.copy_(task.regions[label].transpose(1, -1).squeeze(-1))
     unused = None if task.ignore_index is None else target == task.ignore_index
     if mask is not None and unused is not None:
-        unused = unused.logical_or_(mask == 0) if table is None else unused | (mask == 0)
+        unused = unused.logical_or_(mask == 0) if dense else unused | (mask == 0)
     elif mask is not None:
         unused = mask == 0
     return _Weights(unused, None if mask is None or mask.dtype == torch.bool else mask)
