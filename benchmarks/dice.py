@@ -115,16 +115,15 @@ def against_peers() -> list[Row]:
         ours = warm["ours"]
         rows.append(
             {
-                "Peer and form": name,
-                "Logits": format_shape(form.shape),
-                "Our numba kernel": cell(ours.median, "seconds", ours.spread),
-                "The peer": cell(warm["peer"].median / ours.median, "ratio"),
-                "The peer, compiled": cell(warm["compiled"].median / ours.median, "ratio"),
+                "Peer, form and logits": f"{name}, {format_shape(form.shape)}",
+                "Our kernel": cell(ours.median, "seconds", ours.spread),
+                "Peer": cell(warm["peer"].median / ours.median, "ratio"),
+                "Peer, compiled": cell(warm["compiled"].median / ours.median, "ratio"),
                 "Our torch back end": cell(warm["torch"].median / ours.median, "ratio"),
-                "The peer, default allocator": cell(
+                "Peer, default allocator": cell(
                     default["peer"].median / default["ours"].median, "ratio"
                 ),
-                "Beyond the gradient": cell(max(0, added - 4 * math.prod(form.shape)), "bytes"),
+                "Extra RSS": cell(max(0, added - 4 * math.prod(form.shape)), "bytes"),
             }
         )
     return rows

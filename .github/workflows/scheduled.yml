@@ -66,4 +66,5 @@ jobs:
         env:
           TORCH: torch
           CONSTRAINTS: ""
+          ALL_TESTS: "1"
           TORCHDIET_STRICT_TUNING: "1" # so that we, not a reader, meet a spill on a new Triton

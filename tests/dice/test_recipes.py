@@ -17,7 +17,8 @@ def test_each_formula_has_a_finite_value_and_gradient(case):
     labels = torch.randint(1 if case == "absent class" else 3, (2, 8, 8))
     logits = F.one_hot(labels, 3).movedim(-1, 1) * (-200.0 if case == "hopeless" else 200.0)
     mask = torch.tensor([True, case != "ignored"])[:, None, None].expand(2, 8, 8)
-    sums = torchdiet.dice_sums(logits.requires_grad_(), labels, mask=mask, squares=True)
+    options = {"mask": mask, "squares": True, "focal_gamma": 2.0}
+    sums = torchdiet.dice_sums(logits.requires_grad_(), labels, **options)
     formulas = re.findall(r"^\w+ = (.*\bsums\..*)$", GUIDE, re.MULTILINE)
     assert len(formulas) >= 5
     for formula in formulas:

@@ -68,9 +68,9 @@ class _OverlapLoss(nn.Module):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of (B, C, ...) against a target of that shape, or of (B, 1, ...) labels."""
-        return self.loss_and_sums(input, target, fused_activation=None)[0]
+        return self._loss_and_sums(input, target, fused_activation=None)[0]
 
-    def loss_and_sums(
+    def _loss_and_sums(
         self, input: Tensor, target: Tensor, fused_activation: ActivationName, **focal: Any
     ) -> tuple[Tensor, DiceSums | None]:
         """The loss, and the sums for a second term if the same pass can give them, or else None.
@@ -387,11 +387,11 @@ class DiceCELoss(_CompoundLoss):
         """The loss of (B, C, ...) against a target of that shape, or of (B, 1, ...) labels."""
         if input.shape[1] > 1:
             fusable = not self.cross_entropy.label_smoothing
-            dice, sums = self.dice.loss_and_sums(input, target, "softmax" if fusable else None)
+            dice, sums = self.dice._loss_and_sums(input, target, "softmax" if fusable else None)
             entropy = self._ce(input, target, sums)
         else:
             fusable = self.binary_cross_entropy.pos_weight is None
-            dice, sums = self.dice.loss_and_sums(input, target, "sigmoid" if fusable else None)
+            dice, sums = self.dice._loss_and_sums(input, target, "sigmoid" if fusable else None)
             if sums is None:
                 entropy = self.bce(input, target)
             else:
@@ -473,6 +473,6 @@ class DiceFocalLoss(_CompoundLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of (B, C, ...) against a target of that shape, or of (B, 1, ...) labels."""
-        dice, sums = self.dice.loss_and_sums(input, target, None, **self.focal.options())
+        dice, sums = self.dice._loss_and_sums(input, target, None, **self.focal.options())
         focal = self.focal(input, target, sums).to(dice.dtype)
         return self.lambda_dice * dice + self.lambda_focal * focal
