@@ -43,7 +43,7 @@ jobs:
       - run: bash .ci/installs
 
   integrations:
-    name: nnU-Net and Lightning
+    name: nnU-Net, Lightning, MONAI and transformers
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:

@@ -8,6 +8,7 @@ The names in `__all__` are the public API. Everything else may change between re
     integrations/    a trainer and a predictor for nnU-Net
     leaks/           finding what grows from step to step, and what holds it
     measure/         measuring, predicting and limiting memory, and timing
+    script/          the commands that run a script: `torchdiet memory` and `torchdiet leaks`
     editing/         `edit`, for many small writes to a large tensor
     lab/, publish/   what the book's chapters share, and the commands that build its site
 
@@ -33,11 +34,11 @@ __version__ = "0.1.0"
 __all__ = [
     "Block", "BudgetError", "Comparison", "DeepSupervision", "DeviceMemory", "DiceHead", "DiceLoss",
     "DiceSums", "Editor", "Estimate", "Finding", "Holding", "LeakReport", "LeakWatch", "Line",
-    "MemoryRun", "NotebookMemory", "Plan", "Release", "Slabwise", "Source", "Timeline", "Timing",
-    "UNet3d", "Volume", "compare_times", "dice_coefficient", "dice_loss", "dice_score", "dice_sums",
-    "edit", "estimate", "find_leaks", "labels_from_logits", "load_image", "load_labels",
-    "memory_limit", "notebook_memory", "predict", "release_notebook", "save_labels", "slabwise",
-    "track_memory", "unwrap", "watch_leaks",
+    "LineMemory", "MemoryLines", "MemoryRun", "NotebookMemory", "Plan", "Release", "Slabwise",
+    "Source", "Timeline", "Timing", "UNet3d", "Volume", "compare_times", "dice_coefficient",
+    "dice_loss", "dice_score", "dice_sums", "edit", "estimate", "find_leaks", "labels_from_logits",
+    "load_image", "load_labels", "memory_limit", "notebook_memory", "predict", "release_notebook",
+    "save_labels", "slabwise", "track_memory", "unwrap", "watch_leaks",
 ]
 # fmt: on
 
@@ -47,15 +48,16 @@ _ON_FIRST_USE = {
     "editing": "Editor edit",
     "leaks.api": "LeakWatch find_leaks watch_leaks",
     "leaks.findings": "Finding Source",
-    "leaks.lines": "Line",
     "leaks.notebook": "Holding NotebookMemory Release notebook_memory release_notebook",
     "leaks.report.devices": "DeviceMemory",
     "leaks.report.leak_report": "LeakReport",
     "measure.estimate": "Estimate estimate",
     "measure.limit": "memory_limit",
     "measure.memory": "MemoryRun track_memory",
+    "measure.peak_lines": "LineMemory MemoryLines",
     "measure.timeline": "Block Timeline",
     "measure.timing": "Comparison Timing compare_times",
+    "measure.user_code": "Line",
     "prediction.api": "labels_from_logits predict",
     "slabs.plan": "BudgetError Plan",
     "slabs.wrapper": "Slabwise slabwise unwrap",
@@ -65,7 +67,6 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from torchdiet.editing import Editor, edit
     from torchdiet.leaks.api import LeakWatch, find_leaks, watch_leaks
     from torchdiet.leaks.findings import Finding, Source
-    from torchdiet.leaks.lines import Line
     from torchdiet.leaks.notebook import (
         Holding,
         NotebookMemory,
@@ -78,8 +79,10 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from torchdiet.measure.estimate import Estimate, estimate
     from torchdiet.measure.limit import memory_limit
     from torchdiet.measure.memory import MemoryRun, track_memory
+    from torchdiet.measure.peak_lines import LineMemory, MemoryLines
     from torchdiet.measure.timeline import Block, Timeline
     from torchdiet.measure.timing import Comparison, Timing, compare_times
+    from torchdiet.measure.user_code import Line
     from torchdiet.prediction.api import labels_from_logits, predict
     from torchdiet.slabs.plan import BudgetError, Plan
     from torchdiet.slabs.wrapper import Slabwise, slabwise, unwrap

@@ -7,7 +7,7 @@ others keep working. The Dice loss needs none.
     autograd_functions.py   intercepting custom `autograd.Function`s
     autograd_graph.py       the nodes of autograd's graph, and what they hold
     copy_on_write.py        lazy clones
-    devices.py              oneDNN's support for a type
+    devices.py              oneDNN's support for a type, and the moment at which CUDA starts
     dispatch.py             dispatch modes, and the operators that they see
     exporting.py            whether the running code is being exported
     fake_tensors.py         tensors with a shape and a device but no memory
@@ -15,6 +15,7 @@ others keep working. The Dice loss needs none.
     module_proxy.py         a module that stands in for another
     module_tables.py        where `nn.Module` keeps its parts and its hooks
     profiler.py             the profiler's record of allocations
+    profiler_marks.py       named moments among the profiler's events
     pytree.py               tensors inside nested containers
     storages.py             the memory under a tensor
     subclasses.py           tensor subclasses with no memory of their own

@@ -1,5 +1,7 @@
 """What PyTorch knows about a device and does not publish."""
 
+from collections.abc import Callable
+
 import torch
 
 from torchdiet._torch_private import private_api
@@ -20,3 +22,9 @@ def has_onednn_convolution(dtype: torch.dtype) -> bool:
 def cpu_kernel_settings() -> tuple[int, bool]:
     """What decides which kernel a convolution takes on a CPU, and how much workspace it needs."""
     return torch.get_num_threads(), bool(torch.backends.mkldnn.enabled)
+
+
+@private_api()
+def when_cuda_starts(function: Callable[[], None]) -> None:
+    """Call a function once CUDA has started, before its first allocation. That may be now."""
+    torch.cuda._lazy_call(function)

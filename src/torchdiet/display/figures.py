@@ -1,6 +1,6 @@
 """The charts: bars, lines, memory against time, and the memory timeline.
 
-Each has a title that states the finding, labels beside the data instead of a legend, and a footnote
+Each has a title that states the finding, labels beside the data where they fit, and a footnote
 for its source. Heights are in inches. They and the other numbers of the layout were set by eye.
 """
 
@@ -89,6 +89,36 @@ def bars(
         axes.set_title(textwrap.fill(text, 72), loc="left", size=LABEL_SIZE - 1, color=MUTED)
     axes.set(xlim=(0, 1.03 * largest / size), xlabel=textwrap.fill(f"{label} ({unit_name})", 68))
     axes.set(ylim=(len(values) - 0.6, -0.7), yticks=[])
+    return figure
+
+
+def stacked_bars(
+    rows: Sequence[tuple[str, Mapping[str, float]]],
+    kinds: Sequence[str],
+    *,
+    title: str,
+    source: str,
+    label: str,
+) -> BookFigure:
+    """Horizontal bars of bytes, each under its name, with one colour for each of the `kinds`."""
+    figure, axes = style.new_figure(title, source, 1.9 + 0.52 * len(rows))
+    totals = [sum(parts.values()) for _, parts in rows]
+    largest = max([*totals, 1])
+    unit_name, size = byte_unit(largest)
+    starts = np.zeros(len(rows))
+    for kind, colour in zip(kinds, style.KIND_COLOURS, strict=True):
+        widths = np.array([parts.get(kind, 0) for _, parts in rows]) / size
+        shown = kind if widths.sum() > largest / size / 200 else None
+        axes.barh(range(len(rows)), widths, 0.36, starts, color=colour, label=shown)
+        starts = starts + widths
+    for row, ((name, _), total) in enumerate(zip(rows, totals, strict=True)):
+        text = f" {format_amount(total, 'bytes')}   {name}"
+        axes.text(0, row - 0.25, text, va="bottom", size=LABEL_SIZE, color=INK, parse_math=False)
+    if any(totals):
+        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+        axes.legend(**place, ncols=3, frameon=False, fontsize=LABEL_SIZE, labelcolor=INK)
+    axes.set(xlim=(0, 1.03 * largest / size), xlabel=f"{label} ({unit_name})")
+    axes.set(ylim=(len(rows) - 0.6, -0.7), yticks=[])
     return figure
 
 

@@ -14,6 +14,7 @@ INK, MUTED, GREY, PALE = "#1F2328", "#57606A", "#A3AAB2", "#D5D9DE"
 # In a chart, blue always marks a fix, so no other series may use it.
 FIX_COLOURS = (BLUE, SKY, "#003A5C")
 OTHER_COLOURS = (VERMILION, GREEN, PURPLE, ORANGE, "#8C510A", YELLOW)
+KIND_COLOURS = (GREEN, PURPLE, "#8C510A", VERMILION, YELLOW, GREY)  # for the kinds of tensor
 
 WIDTH = 6.4  # inches
 LABEL_SIZE = 11  # points

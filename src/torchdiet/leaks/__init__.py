@@ -4,7 +4,8 @@ Start with the entry points:
 
     api.py        `find_leaks` for a function, and `watch_leaks` for a loop
     notebook.py   `notebook_memory` and `release_notebook`, for what a notebook keeps alive
-    script/       the command `torchdiet leaks`, for a script that you do not want to change
+
+The command `torchdiet leaks` is in `torchdiet/script/`.
 
 `finder.py` takes a run through three stages:
 
@@ -12,8 +13,8 @@ Start with the entry points:
     explain/      searches Python's objects and autograd's graphs for what holds that memory
     report/       presents the result
 
-The stages share `findings.py` (the result for one holder), `lines.py` (the user's lines of source)
-and `ipython.py` (the notebook's shell). `growth.py` only re-exports `LeakWatch`.
+The stages share `findings.py`, the result for one holder. `ipython.py` knows the notebook's shell.
+`growth.py` and `lines.py` only re-export `LeakWatch` and `Line`.
 
 To add a cause of leaks, edit `explain/causes.py`. Each cause there is one test with its advice
 directly below. To explain memory that only looks like a leak, add a note to `report/notes.py`.

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 
 from torchdiet.leaks.finder import LeakFinder
-from torchdiet.leaks.ipython import running_shell
-from torchdiet.leaks.lines import UserCode
 from torchdiet.leaks.report.leak_report import LeakReport, warn_if_misleading
 from torchdiet.leaks.watch.history import FEWEST_STEPS
 from torchdiet.measure.devices import DeviceLike, counted_device
+from torchdiet.measure.user_code import UserCode, running_shell
 
 
 def find_leaks(

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 
 from torchdiet.display.units import format_bytes, format_number
-from torchdiet.leaks.lines import Line
+from torchdiet.measure.user_code import Line
 
-FindingKind = Literal["collection", "chain", "swelling", "bounded", "cycle", "unknown"]
+FindingKind = Literal["collection", "chain", "swelling", "bounded", "collected", "cycle", "unknown"]
 
 # The routes. Programs compare `Finding.route` with these values. The name of a node follows SAVED.
 DIRECT, VIEW, SAVED = "kept directly", "pinned by a view", "saved for backward by "
@@ -45,7 +45,8 @@ class Finding:
     Attributes:
         kind: "collection" (it gains items), "chain" (one tensor's graph reaches back through all
             steps), "swelling" (one tensor gets larger), "unknown" (no holder was found),
-            "bounded" (a queue that is still filling) or "cycle" (garbage that waits for `gc`).
+            "bounded" (a queue that is still filling), "collected" (small results that a library's
+            loop gathers) or "cycle" (garbage that waits for `gc`).
         holder: An expression such as "trainer.meter.total". None if no name was found.
         where: A description of the first word of `holder`, such as "a local of `train`".
         others: Further holders of the same sort, such as the other layers' buffers.
@@ -82,8 +83,8 @@ class Finding:
 
     @property
     def leak(self) -> bool:
-        """Whether it grows without end. A "bounded" or "cycle" finding does not."""
-        return self.kind not in ("bounded", "cycle")
+        """Whether it grows without end. A "bounded", "collected" or "cycle" one does not."""
+        return self.kind not in ("bounded", "collected", "cycle")
 
     def _details(self) -> list[tuple[str, str]]:
         holder = f"`{self.holder}`, {self.where}" if self.holder else self.where
@@ -129,6 +130,8 @@ def headline(finding: Finding) -> str:
         return f"Not a leak: {who} keeps {amount} a step until `gc` runs."
     if finding.kind == "bounded":
         return f"Not a leak: {who} gains {amount} a step until it is full."
+    if finding.kind == "collected":
+        return f"Not a leak: {who} gains {amount} a step until its loop ends."
     return f"{who} keeps {amount} a step."
 
 

@@ -1,28 +1,10 @@
-"""The inside of IPython: its cells, and its hidden references to outputs and errors."""
+"""The inside of IPython: its hidden references to outputs and errors."""
 
-import linecache
 import re
 import sys
 from typing import Any, NamedTuple
 
 _UNDERSCORES = ("_", "__", "___")
-
-
-def running_shell() -> Any:
-    """The IPython shell of this process, or None. This never imports IPython."""
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
-
-
-def cell_number(file: str) -> int | None:
-    """The number of the cell to which IPython gave this file name, or None if it is no cell."""
-    if (shell := running_shell()) is None:
-        return None
-    if (numbers := getattr(shell.compile, "_filename_map", None)) is not None:
-        return numbers.get(file)
-    source = "".join(linecache.getlines(file)).strip()  # IPython 7 has no such map
-    cells = enumerate(shell.history_manager.input_hist_parsed)
-    return max((n for n, cell in cells if source and cell.strip() == source), default=None)
 
 
 class ShellReference(NamedTuple):

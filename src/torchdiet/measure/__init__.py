@@ -10,6 +10,11 @@ The four tools, of which `memory.py` is the place to start:
 What they are built from. The leak finder and `slabwise` use some of these too:
 
     timeline.py          allocations and frees in order, as a table and as a plot
+    peak_lines.py        a peak by line of source, as a table and as a plot
+    shared_profiler.py   running the profiler, and reading it in parts
+    allocation_origins.py   the line and the kind of tensor for each allocation
+    user_code.py         telling the user's files from libraries, and naming a line
+    line_tracing.py      following the user's lines as they run
     recordings.py        from the profiler's events to a timeline, for the CPU and for CUDA
     live_tensors.py      the tensors that are alive at one moment
     storage_tracker.py   a running total of the storages that operators return

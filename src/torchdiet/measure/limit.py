@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchdiet._torch_private.dispatch import OpOverload
+from torchdiet._torch_private.profiler_marks import OUT_OF_MEMORY, mark
 from torchdiet._torch_private.pytree import tensors_in
 from torchdiet._torch_private.storages import storages_of
 from torchdiet.display.units import format_bytes, parse_bytes
@@ -66,6 +67,7 @@ class _CpuLimit(StorageTracker):
 
     def _check_room(self, op: OpOverload, needed: int, allocated: int) -> None:
         if needed > 0 and allocated + needed > self.limit:
+            mark(OUT_OF_MEMORY)  # as the real allocators do, for `track_memory`
             raise torch.OutOfMemoryError(
                 f"Out of memory. Tried to allocate {format_bytes(needed)} for {op} with "
                 f"{format_bytes(allocated)} already allocated, "

@@ -3,24 +3,36 @@
 import collections
 import gc
 import itertools
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from torchdiet._torch_private.autograd_graph import autograd_links
 from torchdiet._torch_private.dispatch import plain_torch
+from torchdiet._torch_private.pytree import tensors_in
 from torchdiet._torch_private.storages import address_of, storages_of
 from torchdiet.measure.devices import has_memory
 from torchdiet.measure.graphs.walk import follow_graphs
+from torchdiet.measure.timeline import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
+
+# The kind and the size of storages, by their device and address.
+ModelTensors = dict[tuple[torch.device, int], tuple[str, int]]
 
 
-def python_tensors() -> list[Tensor]:
-    """The tensors that the garbage collector knows of."""
-    kinds = [Tensor]
+def _instances_of(*bases: type) -> list[Any]:
+    kinds = list(bases)
     for kind in kinds:
         kinds += kind.__subclasses__()
     # `isinstance` is slow on a million objects, and runs the code of other libraries' proxies.
     objects = gc.get_objects()
     return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
+
+
+def python_tensors() -> list[Tensor]:
+    """The tensors that the garbage collector knows of."""
+    return _instances_of(Tensor)
 
 
 def storages_under(tensors: list[Tensor]) -> list[torch.UntypedStorage]:
@@ -50,3 +62,22 @@ def live_bytes() -> collections.Counter[torch.device]:
     for storage in live_storages():
         sizes[storage.device] += storage.nbytes()
     return sizes
+
+
+def model_tensors() -> ModelTensors:
+    """Every live parameter, with its gradient, and the state of every optimizer."""
+    found = _instances_of(nn.Parameter, Optimizer)
+    optimizers = [vars(item) for item in found if isinstance(item, Optimizer)]
+    parameters = tensors_in([found, [fields.get("param_groups") for fields in optimizers]])
+    with plain_torch():
+        kinds = {
+            OPTIMIZER_STATE: tensors_in([list(o.get("state", {}).values()) for o in optimizers]),
+            GRADIENTS: tensors_in([autograd_links(tensor)[1] for tensor in parameters]),
+            PARAMETERS: parameters,
+        }
+        return {
+            (storage.device, address_of(storage)): (kind, storage.nbytes())
+            for kind, tensors in kinds.items()
+            for storage in storages_under(tensors)
+            if has_memory(storage.device)
+        }

@@ -6,20 +6,30 @@ workspace inside operators, and does not change how autograd accumulates gradien
 
 import contextlib
 import gc
-import threading
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import torch
 
-from torchdiet._torch_private.profiler import ProfilerEvent, profiler_is_running, profiling
+from torchdiet._torch_private.profiler import profiler_is_running
 from torchdiet.display.tables import PrintsAsTable, Table
 from torchdiet.display.units import format_bytes
 from torchdiet.measure.devices import CPU, DeviceLike, measured_on, resolve_device
+from torchdiet.measure.peak_lines import MemoryLines
 from torchdiet.measure.recordings import CUBLAS_WORKSPACE, CpuRecording, CudaRecording, Recording
-from torchdiet.measure.timeline import Timeline, describe_peak, large_blocks, plot_timeline
+from torchdiet.measure.shared_profiler import shared
+from torchdiet.measure.timeline import (
+    Timeline,
+    alive_at,
+    describe_peak,
+    large_blocks,
+    plot_timeline,
+)
 from torchdiet.measure.unwatched import AcceleratorUse, is_worth_saying, listed
+from torchdiet.measure.user_code import UserCode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +43,8 @@ class MemoryRun(PrintsAsTable):
     """
 
     _unwatched = ""  # a sentence on what happened on other devices
+    _no_lines = ""  # a sentence on why no line is known
+    _recording: Recording
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -62,6 +74,14 @@ class MemoryRun(PrintsAsTable):
         On CUDA, a process's first matrix products leave a workspace, which the table names.
         """
         return self.timeline.levels[-1] - self.timeline.levels[0]
+
+    @property
+    def lines(self) -> MemoryLines:
+        """The peak, split by the line of your code that made each tensor, and by kind of tensor.
+
+        Memory that backward makes is charged to the forward line that caused it.
+        """
+        return lines_at(self, self.timeline.levels.index(self.peak_bytes), "Peak {}")
 
     def plot(self, *, title: str | None = None, names: Mapping[str, str] | None = None) -> "Figure":
         """Draw the timeline. `names` replaces operator names: `{"softmax": "probabilities"}`."""
@@ -109,29 +129,50 @@ def _advice(devices: set[torch.device]) -> str:
     return "track_memory follows only a CPU or CUDA. Run the block on the CPU to see its peak."
 
 
-class _SharedProfiler:
-    """The one profiler of all nested `track_memory` blocks, since profilers cannot nest."""
+def lines_at(run: MemoryRun, event: int, title: str) -> MemoryLines:
+    """The memory in use after an event of a finished run. `title` has a place for the total."""
+    blocks = alive_at(run.timeline, event)
+    older = run.timeline.levels[event] - sum(block.nbytes for block in blocks)
+    notes = [measured_on(run.device), run._unwatched, run._no_lines]
+    source = " ".join(filter(None, notes))
+    return MemoryLines(blocks, run._recording.older_at(event, older), title, source)
 
-    def __init__(self) -> None:
-        self.recordings: list[Recording] = []
-        self.watched: set[torch.device] = set()  # by the outermost run, or by any inside it
-        self.owner = threading.RLock()
-        self._running = contextlib.ExitStack()
-        self._events: list[ProfilerEvent] = []
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Stop the profiler and give each recording its events. Restart it if any is left."""
-        self._running.close()
-        for recording in self.recordings:
-            recording.read(self._events)
+@contextlib.contextmanager
+def tracking(
+    device: torch.device, user: UserCode, frame: FrameType
+) -> Iterator[tuple[MemoryRun, Recording]]:
+    """The work of `track_memory`, for a block that begins in `frame`."""
+    run = MemoryRun(device)
+    if not shared.owner.acquire(blocking=False):
+        raise RuntimeError("another thread is inside track_memory; measure one at a time")
+    try:
+        if not shared.recordings and profiler_is_running():
+            raise RuntimeError("track_memory uses the profiler; move it out of torch.profiler")
+        gc.collect()  # or old garbage could be freed in the block, and hide part of its peak
+        with shared.paused():
+            recording = run._recording = (CpuRecording if device == CPU else CudaRecording)(device)
+            if not shared.recordings:
+                shared.watched = set()
+            shared.watched.add(device)
+            shared.recordings.append(recording)
+            use = AcceleratorUse()
+            shared.follow(user, frame)
+        del frame
+        if not shared.has_lines:
+            run._no_lines = "No lines were followed, as a debugger or a coverage tool was running."
         try:
-            yield
+            yield run, recording
         finally:
-            self._events = self._running.enter_context(profiling()) if self.recordings else []
-
-
-_shared = _SharedProfiler()
+            with shared.paused():
+                shared.recordings.remove(recording)
+                run._timeline = recording.finish()
+                missed = _account_for_other_devices(run, recording.host.peak, use.devices())
+        if missed := missed - shared.watched:
+            # The levels lead through `contextlib` and `track_memory` to the user's line.
+            warnings.warn(f"{run._unwatched} {_advice(missed)}", stacklevel=5)
+    finally:
+        shared.owner.release()
 
 
 @contextlib.contextmanager
@@ -148,6 +189,8 @@ def track_memory(device: DeviceLike = "auto") -> Iterator[MemoryRun]:
     Blocks may nest, to watch two devices for example. If the code raises, the run still holds
     what happened until then.
 
+    It follows your lines for `MemoryRun.lines`, which slows Python down: do not time code here.
+
     Args:
         device: "cpu", "cuda", "cuda:N", or "auto" for CUDA where there is one.
 
@@ -159,29 +202,9 @@ def track_memory(device: DeviceLike = "auto") -> Iterator[MemoryRun]:
         ...     total = torch.ones(1024, 1024).exp().sum()
         >>> run.added_bytes // 2**20
         8
+        >>> run.lines[0].nbytes // 2**20
+        8
     """
-    run = MemoryRun(resolve_device(device))
-    if not _shared.owner.acquire(blocking=False):
-        raise RuntimeError("another thread is inside track_memory; measure one at a time")
-    try:
-        if not _shared.recordings and profiler_is_running():
-            raise RuntimeError("track_memory uses the profiler; move it out of torch.profiler")
-        gc.collect()  # or old garbage could be freed in the block, and hide part of its peak
-        with _shared.paused():
-            recording = (CpuRecording if run.device == CPU else CudaRecording)(run.device)
-            if not _shared.recordings:
-                _shared.watched = set()
-            _shared.watched.add(run.device)
-            _shared.recordings.append(recording)
-            use = AcceleratorUse()
-        try:
-            yield run
-        finally:
-            with _shared.paused():
-                _shared.recordings.remove(recording)
-                run._timeline = recording.finish()
-                missed = _account_for_other_devices(run, recording.host.peak, use.devices())
-        if missed := missed - _shared.watched:
-            warnings.warn(f"{run._unwatched} {_advice(missed)}", stacklevel=3)
-    finally:
-        _shared.owner.release()
+    user = UserCode(sys._getframe(2).f_code.co_filename)  # frame 1 is that of `contextlib`
+    with tracking(resolve_device(device), user, sys._getframe(2)) as (run, _):
+        yield run

@@ -2,12 +2,16 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchdiet.display.units import format_bytes
+from torchdiet.measure.user_code import Line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+KINDS = "parameters", "gradients", "optimizer state", "activations", "workspace", "other tensors"
+PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, WORKSPACE, OTHER = KINDS
 
 # These three keep a table or a plot readable. They are round guesses, and change no total.
 _MOST_NAMES = 7
@@ -24,12 +28,17 @@ class Block:
         nbytes: Its size.
         born: The event that allocated it, as an index into `Timeline.levels`.
         freed: The event that freed it, or None if it outlived the timeline.
+        line: Your line that made it, or in backward the line that made the node. None if it is
+            not known, as in an estimate.
+        kind: One of the keys of `MemoryLines.parts`. None in an estimate.
     """
 
     name: str
     nbytes: int
     born: int
     freed: int | None = None
+    line: Line | None = None
+    kind: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,9 +60,13 @@ class Timeline:
 
     def at_peak(self) -> list[Block]:
         """The blocks that are alive at the peak, largest first."""
-        peak = self.levels.index(max(self.levels))
-        alive = [b for b in self.blocks if b.born <= peak and (b.freed is None or b.freed > peak)]
-        return sorted(alive, key=lambda block: -block.nbytes)
+        return alive_at(self, self.levels.index(max(self.levels)))
+
+
+def alive_at(timeline: Timeline, event: int) -> list[Block]:
+    """The blocks that are alive after an event, largest first."""
+    alive = [b for b in timeline.blocks if b.born <= event and (b.freed is None or b.freed > event)]
+    return sorted(alive, key=lambda block: -block.nbytes)
 
 
 def large_blocks(timeline: Timeline, names: Mapping[str, str]) -> list[tuple[str, list[Block]]]:
@@ -119,24 +132,33 @@ class TimelineBuilder:
 
     Attributes:
         levels: Total bytes at the start, then after each event so far.
+        peak: The highest of them.
     """
 
     def __init__(self, start_bytes: int = 0) -> None:
-        self.levels = [start_bytes]
+        self.levels, self.peak = [start_bytes], start_bytes
         self._blocks: list[Block] = []
         self._marks: dict[str, int] = {}
         self._alive: dict[Hashable, int] = {}  # indices into `_blocks`
 
-    def rename(self, key: Hashable, name: str) -> None:
-        """Give a living block another name."""
-        index = self._alive[key]
-        self._blocks[index] = replace(self._blocks[index], name=name)
+    def change(self, key: Hashable, **fields: Any) -> None:
+        """Change fields of a living block, such as its name. Any other key is ignored."""
+        if (index := self._alive.get(key)) is not None:
+            self._blocks[index] = replace(self._blocks[index], **fields)
 
-    def allocate(self, key: Hashable, nbytes: int, name: str) -> None:
+    def allocate(
+        self,
+        key: Hashable,
+        nbytes: int,
+        name: str,
+        line: Line | None = None,
+        kind: str | None = None,
+    ) -> None:
         """Record a new block."""
         self._alive[key] = len(self._blocks)
-        self._blocks.append(Block(name, nbytes, born=len(self.levels)))
+        self._blocks.append(Block(name, nbytes, len(self.levels), None, line, kind))
         self.levels.append(self.levels[-1] + nbytes)
+        self.peak = max(self.peak, self.levels[-1])
 
     def free(self, key: Hashable, older_bytes: int = 0) -> None:
         """Record a free. A block that predates the timeline has no entry: pass its size."""

@@ -20,15 +20,17 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from torchdiet._torch_private.module_tables import BUFFER_TABLE, HOOK_TABLES
+from torchdiet.display.units import KiB
 from torchdiet.leaks.explain.chained_graphs import ChainKind
-from torchdiet.leaks.explain.heap import TORCH_KINDS
-from torchdiet.leaks.explain.introspection import attributes_of, is_a
+from torchdiet.leaks.explain.heap import TORCH_KINDS, Rank
+from torchdiet.leaks.explain.introspection import attributes_of, has_method, is_a
 from torchdiet.leaks.explain.names import name_of
 from torchdiet.leaks.explain.step_marks import StepMarks
 from torchdiet.leaks.findings import SAVED, VIEW, FindingKind, Source
 from torchdiet.leaks.watch.trends import Rates
 
 _LRU_CACHE: Any = type(functools.lru_cache(print))
+_SMALL_RESULTS = 64 * KiB  # a round guess: more than a batch's losses and labels, less than logits
 
 
 class Evidence(NamedTuple):
@@ -70,10 +72,32 @@ def examine(marks: StepMarks, at: int) -> Evidence:
     return Evidence("bounded" if _capacity(path) else "collection", path)
 
 
+def settle(holder: Evidence) -> Evidence:
+    """Decide, once its growth is known, whether a holder only gathers results for a library."""
+    if holder.kind not in ("collection", "swelling") or not holder.path:
+        return holder
+    # The objects that a library's loop was handed, such as the model, outlive the loop.
+    is_local = holder.path[0].rank is Rank.LIBRARY_LOCALS and holder.name.count(".") < 2
+    is_local &= not holder.name.startswith("self.")
+    is_local &= not any(is_a(item, nn.Module) for item in holder.path)
+    is_small = holder.rates.nbytes < _SMALL_RESULTS and not holder.rates.nodes
+    return holder._replace(kind="collected") if is_local and is_small else holder
+
+
 def advice(holder: Evidence) -> str:
     """What the user should change."""
     if holder.in_cycle:
         return _cycle_advice(holder)
+    if holder.kind == "collected":
+        return "None is needed. The library gathers these small results, and then lets them go."
+    if holder.kind in ("collection", "swelling") and any(map(_is_metric, holder.path[-5:])):
+        detach = " Give it detached tensors, or it keeps their graphs too." * bool(
+            holder.rates.nodes
+        )
+        return (
+            "It is the state of a metric, which keeps every batch until you call its `reset()`. "
+            f"Reset it after each epoch. If you do, this growth ends there.{detach}"
+        )
     if holder.kind == "collection":
         return _collection_advice(holder)
     if holder.kind == "chain":
@@ -174,6 +198,12 @@ def _cycle_advice(holder: Evidence) -> str:
         "Only the garbage collector frees a cycle, and it does not run when a device fills up. "
         "Break the cycle, with `weakref` or by deleting the reference when you are done."
     )
+
+
+def _is_metric(item: Any) -> bool:
+    """Whether an object works like a metric of torchmetrics, Ignite or MONAI."""
+    gives_a_score = has_method(item, "compute") or has_method(item, "aggregate")
+    return gives_a_score and has_method(item, "reset")
 
 
 def _is_buffer(path: Sequence[Any]) -> bool:

@@ -49,7 +49,8 @@ class Rank(enum.IntEnum):
     VARIABLES = 0  # the user's variables, and the data that they lead to
     INDIRECT = 1  # what gives poorer names: classes, functions, optimizers and other threads
     GRAPHS = 2  # the inside of autograd's graphs
-    LIBRARIES = 3  # the variables, classes and functions of libraries
+    LIBRARY_LOCALS = 3  # the local variables of libraries' running functions
+    LIBRARIES = 4  # the global variables, classes and functions of libraries
 
 
 @dataclass(frozen=True, eq=False)

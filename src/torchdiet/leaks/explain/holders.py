@@ -9,7 +9,7 @@ from torchdiet.leaks.explain.introspection import is_a
 from torchdiet.leaks.explain.names import Name, name_of
 from torchdiet.leaks.explain.step_marks import StepMarks
 from torchdiet.leaks.explain.summary import Held, held_by
-from torchdiet.leaks.lines import Line
+from torchdiet.measure.user_code import Line
 
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
 _DEEPEST_ITEM = 8  # references from a holder to its nearest tensor; a guess at the deepest nesting
@@ -114,7 +114,7 @@ def names_of(marks: StepMarks, members: list[int]) -> list[Name]:
         variables = [at for at in dict.fromkeys(heap.edges[members[0]]) if marks.below[at]]
         if 0 < len(variables) <= _MOST_VARIABLES:
             return [name_of(heap.path(at)) for at in sorted(variables, key=first_mark)]
-    names = [name_of(heap.path(at)) for at in members]
+    names = [name_of(heap.path(at)) for at in sorted(members, key=lambda at: -marks.nbytes[at])]
     if len({name.text for name in names}) == 1 and len(set(map(first_mark, members))) > 2:
         # Each step has added one more holder of the same name, so blame the object that has them.
         shared = set.intersection(*(set(heap.ancestors(at)) for at in members))

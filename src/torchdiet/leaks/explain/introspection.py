@@ -30,6 +30,11 @@ def class_dict(cls: type) -> dict[str, Any]:
     return _TYPE["__dict__"].__get__(cls)
 
 
+def has_method(item: object, name: str) -> bool:
+    """Whether the class of an object, or a base of it, defines this name."""
+    return any(name in class_dict(cls) for cls in _TYPE["__mro__"].__get__(type(item)))
+
+
 def slots_of(item: object) -> dict[str, Any]:
     """The values in an object's slots. Its `__dict__`, if any, is under the key "__dict__"."""
     found: dict[str, Any] = {}

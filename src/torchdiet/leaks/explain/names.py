@@ -115,4 +115,9 @@ def name_of(path: Sequence[Any]) -> Name:
     name, at = Name(path[0].prefix.rstrip(".") or "the variables themselves", path[0].where), 0
     while at + 1 < len(path):
         name, at = _extend(name, path, at)
+        # Nobody calls their model `trainer._data_connector._datahook_selector.model`.
+        owner, _, word = name.text.rpartition(".")
+        if is_a(path[at], nn.Module) and "._" in owner and word.isidentifier():
+            kind, root = class_name(type(path[at])), owner.partition("._")[0]
+            name = Name(word, f"the `{kind}` inside `{root}`")
     return name._replace(text=name.text.removesuffix(" → <dict>"))  # an object's `__dict__`

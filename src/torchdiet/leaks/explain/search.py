@@ -29,7 +29,7 @@ def explain_growth(
         growth: What grows.
         tracker: Knows where and when each storage and node was made.
         scan: The tensors that Python can see.
-        in_libraries: Whether the search may go on into the variables of libraries.
+        in_libraries: Whether the search may go on into the global variables of libraries.
     """
     tensors, nodes = follow_graphs(scan)
     alive = dict(zip(map(id, nodes), tracker.add_scanned(tensors, nodes), strict=True))
@@ -38,7 +38,7 @@ def explain_growth(
     links = chained_graphs.newest_links(nodes, alive, growth)
 
     # Libraries have a million objects. Search them only for what the user's code does not explain.
-    for rank in [Rank.GRAPHS, Rank.LIBRARIES] if in_libraries else [Rank.GRAPHS]:
+    for rank in [Rank.GRAPHS, Rank.LIBRARY_LOCALS, *[Rank.LIBRARIES] * in_libraries]:
         heap.explore(rank)
         marks = StepMarks(heap, growth, growing, links)
         groups = holders.group_holders(marks)

@@ -33,6 +33,7 @@ class StepMarks:
     Attributes:
         own: The marks of each object itself. Only tensors, storages and nodes have any.
         below: The marks of each object, and of everything that was first reached through it.
+        nbytes: For each object, the bytes of the growing storages among those.
     """
 
     def __init__(self, heap: Heap, growth: Growth, growing: Allocations, links: Links) -> None:
@@ -42,9 +43,11 @@ class StepMarks:
             self._mark(at) if kind in TORCH_KINDS else 0 for at, kind in enumerate(heap.kinds)
         ]
         self.below = self.own.copy()
+        self.nbytes = [growing[id(x)].nbytes if id(x) in growing else 0 for x in heap.objects]
         for at in reversed(range(len(heap.objects))):
             if self.below[at] and (parent := heap.parents[at]) >= 0:
                 self.below[parent] |= self.below[at]
+                self.nbytes[parent] += self.nbytes[at]
 
     def node_of(self, at: int) -> int:
         """The `id` of a tensor's `grad_fn`, or 0 if the object has none."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from torchdiet._torch_private.storages import element_bytes, storages_of
-from torchdiet.leaks.explain.causes import Evidence, advice
+from torchdiet.leaks.explain.causes import Evidence, advice, settle
 from torchdiet.leaks.explain.heap import Heap, Kind
 from torchdiet.leaks.explain.names import Name
 from torchdiet.leaks.findings import DIRECT, NODES, SAVED, VIEW, Finding, Source, bytes_by
@@ -96,6 +96,7 @@ def make_finding(
     # line. If such scalars are all the bytes that grow, the finding is about the nodes.
     if any(source.line for source in sources) or rates.nbytes > _SCALAR_BYTES * rates.nodes:
         line, main_route = largest("line"), largest("route")
+    evidence = settle(evidence._replace(name=names[0].text, sources=sources, rates=rates))
     return Finding(
         kind=evidence.kind,
         holder=names[0].text or None,
@@ -104,7 +105,7 @@ def make_finding(
         line=line,
         held_line=held_line,
         route=main_route,
-        fix=advice(evidence._replace(name=names[0].text, sources=sources, rates=rates)),
+        fix=advice(evidence),
         bytes_per_step=rates.nbytes,
         tensors_per_step=rates.tensors,
         nodes_per_step=rates.nodes,

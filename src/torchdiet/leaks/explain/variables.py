@@ -3,13 +3,14 @@
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from traceback import walk_stack, walk_tb
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from torchdiet.leaks.explain.heap import Heap, Rank, Scope
 from torchdiet.leaks.explain.introspection import closure_of, locals_of, module_namespaces
-from torchdiet.leaks.lines import UserCode, is_own_file
+from torchdiet.measure.user_code import UserCode, is_own_file
 
 
 def _scopes(variables: dict[str, Any], where: str, rank: Rank, prefix: str = "") -> list[Scope]:
@@ -22,8 +23,13 @@ def _scopes(variables: dict[str, Any], where: str, rank: Rank, prefix: str = "")
     return [Scope(named, where, prefix), later]
 
 
-def program_heap(user: UserCode, step: object, error: BaseException | None) -> Heap:
-    """An unexplored heap whose roots are all the program's variables, nearest to `step` first."""
+def program_heap(
+    user: UserCode, step: object, error: BaseException | None, ended: Sequence[FrameType] = ()
+) -> Heap:
+    """An unexplored heap whose roots are all the program's variables, nearest to `step` first.
+
+    They include those in the traceback of `error`, and those of functions that may have `ended`.
+    """
     modules = module_namespaces()
     scopes: list[Scope] = []
     near: dict[int, dict[str, Any]] = {}  # globals that the user writes without a module's name
@@ -35,7 +41,7 @@ def program_heap(user: UserCode, step: object, error: BaseException | None) -> H
             near[id(function.__globals__)] = function.__globals__
 
     threads = sys._current_frames()
-    own_stack = list(walk_stack(threads.pop(threading.get_ident())))
+    own_stack = [*walk_stack(threads.pop(threading.get_ident())), *((f, 0) for f in ended)]
     failed = walk_tb(None if error is None else error.__traceback__)
     others = [*failed, *(pair for top in threads.values() for pair in walk_stack(top))]
     for frames, rank in [(own_stack, Rank.VARIABLES), (others, Rank.INDIRECT)]:
@@ -43,7 +49,8 @@ def program_heap(user: UserCode, step: object, error: BaseException | None) -> H
             if is_own_file(file := frame.f_code.co_filename):
                 continue
             where = f"a local of `{frame.f_code.co_name}`"
-            scopes += _scopes(locals_of(frame), where, rank if user.owns(file) else Rank.LIBRARIES)
+            its_rank = rank if user.owns(file) else Rank.LIBRARY_LOCALS
+            scopes += _scopes(locals_of(frame), where, its_rank)
             if user.owns(file):
                 near[id(frame.f_globals)] = frame.f_globals
     excluded = {id(frame) for frame, _ in (*own_stack, *others)} | near.keys()

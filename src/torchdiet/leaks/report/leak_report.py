@@ -11,9 +11,9 @@ import torch
 from torchdiet.display.tables import Table
 from torchdiet.display.units import format_amount
 from torchdiet.leaks.findings import Finding, headline
-from torchdiet.leaks.lines import Line
 from torchdiet.leaks.report.devices import DeviceMemory, is_misleading
 from torchdiet.measure.devices import CPU, measured_on
+from torchdiet.measure.user_code import Line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,8 +41,8 @@ class LeakReport:
         nodes_per_step: Lasting growth in graph nodes, or 0.
         findings: One `Finding` for each holder: the leaks first, and the largest of them first.
         notes: An explanation of each harmless pattern that may look like a leak. The keys are
-            "warm-up", "plateau", "swing", "spike", "reserved" and "resident", and "unwatched" for
-            work on another device.
+            "warm-up", "plateau", "swing", "spike", "reserved" and "resident", "workers" for
+            growth in child processes, and "unwatched" for work on another device.
         complete: Whether the warm-up and at least three more steps were seen.
         devices: A `DeviceMemory` for each device that had tensors, `device` first.
     """
@@ -118,8 +118,10 @@ class LeakReport:
             return f"Leaking{on}: still growing after {steps}."
         if is_misleading(self.devices):
             return f"Nothing kept growing on {self.device} over {steps}. {self.notes['unwatched']}"
+        if "workers" in self.notes:
+            return f"No tensor kept growing in this process over {steps}. {self.notes['workers']}"
         on = f" on {self.device}" if "unwatched" in self.notes else ""
-        if any(finding.kind == "bounded" for finding in self.findings):
+        if any(finding.kind in ("bounded", "collected") for finding in self.findings):
             return f"No leak{on}: over {steps}, only something with a limit kept growing."
         return f"No leak{on}: nothing kept growing over {steps}."
 
@@ -142,7 +144,8 @@ class LeakReport:
         remarks = [
             f"{name.capitalize()}: {note}"
             for name, note in self.notes.items()
-            if (name == "unwatched" or not self.leaking) and note not in self._verdict()
+            if (name in ("unwatched", "workers") or not self.leaking)
+            and note not in self._verdict()
         ]
         leaks = [finding for finding in self.findings if finding.leak]
         growth = sum(rate for _, _, rate in self._memory_rows())

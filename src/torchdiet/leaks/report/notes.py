@@ -70,4 +70,11 @@ def lookalike_notes(
             "or the caches of the allocator and of the convolution library, which keeps a plan "
             "for each input shape. If shapes vary, pad them to a few sizes."
         )
+    workers = [snapshot.workers for snapshot in judged]
+    if grows(workers) and slope(workers) > _RESIDENT_RISE:
+        notes["workers"] = (
+            f"Memory grows in the worker processes, by {format_bytes(slope(workers))} a step. A "
+            "data loader's worker copies each Python object of the dataset that it reads, so keep "
+            "long lists in a NumPy array or a tensor. Also look for a cache in `__getitem__`."
+        )
     return notes

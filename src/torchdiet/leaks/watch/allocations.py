@@ -13,11 +13,11 @@ from torch.autograd.graph import Node
 from torchdiet._torch_private.autograd_graph import sequence_number
 from torchdiet._torch_private.dispatch import WRAPS_NEW_STORAGE, operator_name
 from torchdiet._torch_private.storages import storages_of
-from torchdiet.leaks.lines import Line, UserCode
 from torchdiet.measure.devices import CPU, has_memory
 from torchdiet.measure.graphs.origins import NodeOrigins
 from torchdiet.measure.graphs.walk import leaf_of
 from torchdiet.measure.storage_tracker import StorageTracker
+from torchdiet.measure.user_code import Line, UserCode
 
 
 class Site(NamedTuple):

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import mmap
+import multiprocessing
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +35,7 @@ class Snapshot(NamedTuple):
         peak: The largest value of `nbytes` during the step, read between operators.
         resident: The process's resident memory (RSS), in bytes.
         unused: The bytes that CUDA's allocator has reserved and no tensor uses.
+        workers: The memory that child processes, such as a data loader's, do not share with it.
     """
 
     tally: Tally
@@ -42,6 +45,7 @@ class Snapshot(NamedTuple):
     peak: int
     resident: int
     unused: int
+    workers: int
 
 
 class History:
@@ -49,11 +53,12 @@ class History:
 
     Attributes:
         snapshots: One from before the first step, and then one from the end of each step.
+        warmup: The number of first steps that do not count towards the verdict.
     """
 
     def __init__(self, warmup: int) -> None:
         self.snapshots: list[Snapshot] = []
-        self._warmup = warmup
+        self.warmup = warmup
         self._live_steps: dict[Site, int] = {}
 
     @property
@@ -64,7 +69,7 @@ class History:
     @property
     def complete(self) -> bool:
         """Whether enough steps have followed the warm-up for a verdict."""
-        return self.steps_done >= self._warmup + FEWEST_STEPS
+        return self.steps_done >= self.warmup + FEWEST_STEPS
 
     def record(self, tracker: AllocationTracker, nodes: list[Allocation]) -> None:
         """Add a snapshot of the tracker's live storages and of these live graph nodes."""
@@ -86,11 +91,11 @@ class History:
         devices = {at: DeviceCount(nbytes[at], tensors[at], allocated[at]) for at in allocated}
         unused = sum(map(unused_bytes, [tracker.watched] if tracker.watched else devices))
         totals = tracker.watched_bytes, len(nodes), tracker.peak, resident_bytes(), unused
-        self.snapshots.append(Snapshot(kept, devices, *totals))
+        self.snapshots.append(Snapshot(kept, devices, *totals, workers_bytes()))
 
     def growth(self) -> Growth:
         """What keeps growing after the warm-up. A run that is too short is judged as a whole."""
-        start = self._warmup if self.complete else 0
+        start = self.warmup if self.complete else 0
         tallies = [snapshot.tally for snapshot in self.snapshots[start:]]
         return Growth(tallies, start, self._live_steps)
 
@@ -100,6 +105,19 @@ def resident_bytes() -> int:
     with contextlib.suppress(OSError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     return 0
+
+
+def workers_bytes() -> int:
+    """The memory that child processes have written to, or 0 on a system that does not publish it.
+
+    Their RSS would miss the usual growth, in which a page that was shared becomes a worker's copy.
+    """
+    total = 0
+    for child in multiprocessing.active_children():
+        with contextlib.suppress(OSError):
+            summary = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
+            total += 1024 * sum(map(int, re.findall(r"Private_Dirty: +(\d+) kB", summary)))
+    return total
 
 
 def unused_bytes(device: torch.device) -> int:

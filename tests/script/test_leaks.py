@@ -2,10 +2,8 @@
 
 import atexit
 import gc
-import json
 import os
 import sys
-import textwrap
 
 import pytest
 import torch
@@ -14,16 +12,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from support import run_python
 from torchdiet.cli import main
 
-pytestmark = pytest.mark.usefixtures("small_heap")
-
-SET_UP = """\
-import sys
-import torch
-
-model = torch.nn.Linear(8, 8)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-x, history = torch.ones(4, 8), []
-"""
 TRAINING = """
     data = []
     for i in range(200):  # it grows, but is not the training loop
@@ -46,28 +34,6 @@ TRAINING = """
 """
 
 
-@pytest.fixture
-def script(tmp_path):
-    def write(body):
-        (tmp_path / "train.py").write_text(SET_UP + textwrap.dedent(body))
-        return str(tmp_path / "train.py")
-
-    return write
-
-
-@pytest.fixture
-def leaks(script, capfd):
-    def run(body, *options, arguments=()):
-        code = main(["leaks", "--json", "--device", "cpu", *options, script(body), *arguments])
-        out, err = capfd.readouterr()
-        data = json.loads(out)
-        assert (data["format"], data["exit_code"]) == (1, code)
-        findings = data["report"]["findings"] if data["report"] else []
-        return data | {"stderr": err, "holders": [finding["holder"] for finding in findings]}
-
-    return run
-
-
 def test_a_leak_in_a_training_script(leaks):
     before = sys.argv, sys.modules["__main__"], torch.autograd.backward, sys.gettrace()
     run = leaks(TRAINING, arguments=["--json", "--keep"])
@@ -88,6 +54,8 @@ def interpreter_state():
         "main": sys.modules["__main__"],
         "trace": sys.gettrace(),
         "optimizer hooks": dict(_global_optimizer_post_hooks),
+        "module hooks": dict(torch.nn.modules.module._global_forward_pre_hooks),
+        "profiler": torch._C._autograd._profiler_enabled(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "collector": (gc.isenabled(), gc.get_debug()),
     }
@@ -105,7 +73,9 @@ def interpreter_state():
         (3, "this is no Python", 3),
     ],
 )
-def test_the_interpreter_is_put_back_however_the_script_ends(leaks, work, steps, ending, code):
+def test_the_interpreter_is_put_back_however_the_script_ends(
+    leaks, memory, work, steps, ending, code
+):
     torch.optim.SGD([torch.ones(1)]).step()  # its first use imports modules
     before = interpreter_state()
     body = f"""
@@ -115,7 +85,9 @@ def test_the_interpreter_is_put_back_however_the_script_ends(leaks, work, steps,
             {work}
         {ending}
     """
-    assert leaks(body)["exit_code"] == code
+    assert leaks(body, "--time-limit", "0")["exit_code"] == code
+    assert interpreter_state() == before
+    assert memory(body)["exit_code"] == {2: 0}.get(code, code)  # a peak needs no steps
     assert interpreter_state() == before
 
 
@@ -125,9 +97,9 @@ def test_a_clean_script_in_a_fresh_process_without_the_book_extra(script):
         for name in ("papermill", "jupytext", "ipykernel", "nbformat", "IPython", "yaml", "psutil"):
             sys.modules[name] = None
         from torchdiet.cli import main
-        print(main(["leaks", {script(TRAINING)!r}]), gc.get_freeze_count())
+        print(main(["leaks", "--time-limit", "0", {script(TRAINING)!r}]), gc.get_freeze_count())
     """)
-    assert "No leak: nothing kept growing over 10 steps." in printed
+    assert "No leak in training: nothing kept growing over 10 steps." in printed
     assert "A step is one update by the optimizer, at `train.py:" in printed
     assert printed.endswith("\n0 0")
 
@@ -219,6 +191,7 @@ def test_bad_requests(script, capsys):
     for arguments, message in [
         (["missing.py"], "there is no file 'missing.py'"),
         (["--steps", "1", script("")], "steps >= 3"),
+        (["--time-limit", "nan", script("")], "0 or more seconds"),
         (["--device", "tpu", script("")], "unknown device"),
     ]:
         assert main(["leaks", *arguments]) == 2
@@ -262,3 +235,8 @@ def test_what_the_script_prints_at_exit_stays_out_of_the_json(leaks, monkeypatch
         os.dup2(original, 1)
         os.close(original)
     assert capfd.readouterr() == ("", "finished")
+
+
+def test_the_json_keeps_the_keys_of_format_1(leaks):
+    released = {"format", "exit_code", "leaking", "step", "stopped", "error", "report", "unwatched"}
+    assert released < leaks("pass").keys()
