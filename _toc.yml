@@ -24,6 +24,7 @@ parts:
       - file: book/switching
       - file: book/slabs
       - file: book/nnunet
+      - file: book/peak
       - file: book/leaks
       - file: book/gpu
   - caption: Reference

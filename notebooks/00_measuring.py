@@ -461,8 +461,7 @@ chapter.check_close(
 #
 # `track_memory` does the work of `peak_memory`, and on a CPU it also follows the tensors that are
 # older than the step. It draws a timeline like the snapshot's, but inside the notebook and on
-# either device. It names each tensor after the operator that made it, so the snapshot is still
-# the tool to use when you want the line of code.
+# either device. It names each tensor after the operator that made it.
 
 # %%
 with torchdiet.track_memory(device) as run:
@@ -495,6 +494,27 @@ chapter.check(
 # stand on a grey band, which is `x` and the other tensors from earlier cells. The printed peak
 # leaves that band out. The pale blocks ("everything else") are the later gradients. `run.plot()`
 # draws this figure for your own code, and `print(run)` lists the same tensors as text.
+#
+# `run.lines` splits the same peak by line of code.
+
+# %%
+run.lines
+
+# %% cellView="form" jupyter={"source_hidden": true} tags=["remove-input"]
+# @title Check the claim below
+if run.lines[0].line:  # a debugger leaves no lines
+    chapter.check_bytes(
+        "The line with the four `tanh` calls is charged with five times the size of `x`",
+        run.lines[0].nbytes,
+        5 * x.nbytes,
+    )
+
+# %% [markdown]
+# Here forward and backward share a line, so it gets all five tensors. If they did not, the gradient
+# would still go to the line with `tanh`, since that line caused it.
+#
+# To get this table for your own script without changing it, run `torchdiet memory train.py`. The
+# [guide to the peak](../book/peak.md) explains the report.
 #
 # ## Fake tensors predict the peak of a step that does not fit
 #

@@ -114,6 +114,8 @@ print(f"Checkpointed, it stores {saved_mib(Checkpointed(block), sample):.1f} MiB
 #
 # With this book's library, `torchdiet.release_notebook()` frees the tensors of both the failed cell
 # and the displayed results, and `torchdiet.estimate` predicts a training step without running it.
+# If a script of yours fails, [`torchdiet memory train.py`](../book/peak.md) lists the lines whose
+# tensors were alive at that moment.
 #
 # The next two cells set up the rest of the chapter. `chapter` is a helper that picks sizes for your
 # machine, draws the figures, and checks each claim against the run.

@@ -116,8 +116,9 @@ for epoch in range(4):
 # `loss.detach()`, which is a tensor with no graph, and call `.item()` once at the end of the epoch.
 #
 # If memory still grows, use `torchdiet.find_leaks(step)` from this book's library. It runs your step
-# a few times and names the variable that keeps the memory. The [guide to leaks](../book/leaks.md)
-# lists the less common causes.
+# a few times and names the variable that keeps the memory. `torchdiet leaks train.py` does that
+# for a whole script, validation included, and the [guide to leaks](../book/leaks.md) lists the less
+# common causes. If memory is level but too high, run [`torchdiet memory train.py`](../book/peak.md).
 #
 # The rest of the chapter runs from the block above and the next two cells. `chapter` picks the sizes,
 # shows the figures, and checks the text's claims against this run.

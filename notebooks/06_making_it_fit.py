@@ -791,6 +791,8 @@ chapter.headline(
 #   the peak. [Chapter 7](07_whole_brain.ipynb) removes them too.
 # - **Small volumes gain little.** The parameters and their gradients stay in memory, each slab has a
 #   fixed cost in Python, and each new input shape takes a few seconds to plan.
+# - **Slabs do not shrink the optimizer's state.** Adam keeps two more numbers for each parameter. If that
+#   is much of your peak, use SGD or `torch.optim.Adafactor`, which keep less, or freeze some layers.
 # - **There are no second derivatives**, so your loss cannot contain a gradient, as a gradient penalty
 #   does.
 #

@@ -21,7 +21,7 @@ class Net(lightning.LightningModule):
         return self.layers(x).flatten()
 
     def training_step(self, batch, _):
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(self(batch[0]), batch[1].float())
+        loss = torch.nn.BCEWithLogitsLoss()(self(batch[0]), batch[1].float())
         self.log("loss", loss, on_epoch=True)
         if sys.argv[1] == "training":
             self.previews.append(self.layers[0](batch[0]).detach())
@@ -59,12 +59,11 @@ from monai import engines, handlers, losses, networks
 net = networks.nets.UNet(2, 1, 2, (8, 16), (2,))
 item = {"image": torch.randn(1, 64, 64), "label": torch.randint(2, (1, 64, 64)).float()}
 loader, kept = torch.utils.data.DataLoader([item] * 80, 4), []
-scores = handlers.from_engine(["pred", "label"])
-evaluator = engines.SupervisedEvaluator(
-    "cpu", loader, net, key_val_metric={"dice": handlers.MeanDice(output_transform=scores, num_classes=2)}
-)
+score = handlers.MeanDice(output_transform=handlers.from_engine(["pred", "label"]), num_classes=2)
+evaluator = engines.SupervisedEvaluator("cpu", loader, net, key_val_metric={"dice": score})
+loss = losses.DiceLoss(to_onehot_y=True, softmax=True)
 trainer = engines.SupervisedTrainer(
-    "cpu", 5, loader, net, torch.optim.Adam(net.parameters()), losses.DiceLoss(to_onehot_y=True, softmax=True),
+    "cpu", 5, loader, net, torch.optim.Adam(net.parameters()), loss,
     train_handlers=[handlers.ValidationHandler(1, evaluator), handlers.StatsHandler()],
 )
 if engine := {"training": trainer, "validation": evaluator}.get(sys.argv[1]):

@@ -44,7 +44,7 @@ def test_the_peak_of_a_script(memory, steps):
     assert run["stderr"].count("one step") == min(steps, 14)
     assert sum(row["nbytes"] for row in report["lines"]) == report["peak_bytes"]
     assert sum(report["parts"].values()) == report["peak_bytes"]
-    assert set(codes(run)[:2]) == {"y = net(data).tanh()", "loss = y.exp().sum()"}
+    assert codes(run)[0] == "loss = y.exp().sum()"
     by_code = dict(zip(codes(run), report["lines"], strict=True))
     assert by_code["data = torch.ones(2048, 512)"]["parts"] == {"other tensors": 4 * MiB}
     assert by_code["net = torch.nn.Linear(512, 512)"]["parts"] == {"parameters": 513 * 512 * 4}
@@ -58,7 +58,7 @@ def test_the_text_and_the_figure(memory, tmp_path):
     text = memory(TRAINING.format(steps=3), "--plot", str(figure), as_text=True)
     assert "y = net(data).tanh()" in text
     assert "y = net(data).tanh()" in figure.read_text()
-    assert text.rstrip().endswith("(Chapter 6)")
+    assert "chapter 3: For the activations" in text.partition("Remedies")[2]
 
 
 OUT_OF_MEMORY = """
@@ -153,15 +153,15 @@ THREADS = {
         ["one_hot_like", "posted_loss"],
         "logits = torch.randn(1, 40, 32, 32, 32, requires_grad=True)\n"
         "posted_loss(logits, torch.randint(40, (1, 32, 32, 32))).backward()",
-        "intersection = (probas[b, :] * one_hot[b, :])",
+        ("intersection = (probas[b, :]", "total = (probas[b, :]"),  # the gradient of the indexing
         1,
     ),
     2: (
         ["PostedDice", "posted_dice"],
         "backward_calls, p = [], torch.rand(64, 1, 64, 64, requires_grad=True)\n"
         "posted_dice(p, torch.ones(64, 1, 64, 64)).backward()",
-        "for sample, mask in zip(p, g",
-        3,
+        "self.inter = torch.dot(",  # the gradient of each sample in the loop
+        6,
     ),
     3: (
         ["double_conv", "Up", "UNet"],

@@ -70,7 +70,13 @@ def test_graphs_that_pile_up_within_a_validation_are_found(leaks, mode, batches)
 
 
 def test_collected_outputs_are_blamed_if_the_validation_fails(leaks):
-    run = leaks(epochs(COLLECTS + "    raise MemoryError"))
+    validation = """
+        outputs = []
+        for _ in range(15):
+            outputs.append(model(x).detach())
+        raise MemoryError
+    """
+    run = leaks(epochs(validation))
     assert (run["exit_code"], run["holders"]) == (1, ["outputs"])
 
 

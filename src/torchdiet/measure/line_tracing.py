@@ -44,6 +44,18 @@ def is_traced_by_another() -> bool:
 
 
 @contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Run torchdiet's own code at full speed. Tracing slows all code, not only the user's."""
+    if tracer := _own_tracer():
+        sys.settrace(None)
+    try:
+        yield
+    finally:
+        if tracer:
+            sys.settrace(tracer.on_call)
+
+
+@contextlib.contextmanager
 def following_lines(user: UserCode, listener: Listener) -> Iterator[None]:
     """Tell `listener` of the user's lines on this thread, in functions already running too."""
     tracer = _own_tracer() or _Tracer(user)

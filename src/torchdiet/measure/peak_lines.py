@@ -48,7 +48,8 @@ class MemoryLines(PrintsAsTable, Sequence[LineMemory]):
         self, blocks: Iterable[Block], older: Mapping[str, int], title: str, source: str
     ) -> None:
         by_line = collections.defaultdict[Line | None, Any](collections.Counter)
-        for block in blocks:
+        # Of two lines of equal size, the one that added to the peak last comes first.
+        for block in sorted(blocks, key=lambda block: -block.born):
             by_line[block.line][block.kind] += block.nbytes
         self._no_line = "no line of yours, or older" if None in by_line else "older tensors"
         by_line[None].update(older)

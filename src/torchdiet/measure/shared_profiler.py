@@ -26,7 +26,7 @@ from torchdiet._torch_private.profiler import (
     profiling,
 )
 from torchdiet.measure.allocation_origins import LineMarks
-from torchdiet.measure.line_tracing import following_lines, is_traced_by_another
+from torchdiet.measure.line_tracing import following_lines, is_traced_by_another, untraced
 from torchdiet.measure.live_tensors import model_tensors
 from torchdiet.measure.recordings import Recording
 from torchdiet.measure.user_code import UserCode
@@ -93,10 +93,11 @@ class SharedProfiler:
         self._read_at = float("inf")  # so that no line that runs meanwhile starts another read
         if self._marks is not None:
             self._marks.end_line()
-            self._profiler.close()
-            origins = self._marks.origins(self._events)
-            for recording in self.recordings:
-                recording.read(self._events, origins)
+            with untraced():
+                self._profiler.close()
+                origins = self._marks.origins(self._events)
+                for recording in self.recordings:
+                    recording.read(self._events, origins)
         try:
             yield
         finally:
@@ -112,7 +113,8 @@ class SharedProfiler:
 
         With `label`, they also note which of their tensors are parameters or optimizer state.
         """
-        if threading.get_ident() != self._thread or _may_be_inside_an_operator():
+        is_running = self.recordings and threading.get_ident() == self._thread
+        if not is_running or _may_be_inside_an_operator():
             self._read_at = monotonic()
             return
         with self.paused():

@@ -17,7 +17,7 @@ import torch
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_GENERATED = ("<frozen ", "<eval_with_key>", "<decorator-gen")  # code that has no file
+_GENERATED = ("<frozen ", "<eval_with_key>", "<decorator-gen", "<attrs ")  # code that has no file
 
 
 class Line(str):
@@ -78,7 +78,7 @@ class UserCode:
     def __init__(self, *entry_points: str) -> None:
         packages = {_installed_package(file) for file in entry_points}
         # Both functions are cached, since they are called for every operator that runs.
-        self.owns = functools.cache(functools.partial(_is_users_file, packages))
+        self.owns = functools.cache(functools.partial(_is_users_file, entry_points, packages))
         self._line_at = functools.cache(line_at)
 
     def line_in(self, frame: FrameType | None) -> Line | None:
@@ -90,7 +90,9 @@ class UserCode:
         return None
 
 
-def _is_users_file(packages: set[str | None], file: str) -> bool:
+def _is_users_file(entry_points: tuple[str, ...], packages: set[str | None], file: str) -> bool:
+    if file == "<string>":  # `python -c`, but also the methods of named tuples and dataclasses
+        return file in entry_points
     if is_own_file(file) or file.startswith((_TORCH, *_GENERATED)) or "torchinductor" in file:
         return False
     if package := _installed_package(file):

@@ -185,7 +185,7 @@ class LeaksCommand(StepDetector):
         report, first, seen = str(shown.report), self.validations.first, self._validations_seen()
         lines = [describe_step(shown.signal, shown.event)]
         if "validation" in judged:
-            place = f", at `{first.line}`" if first and first.line else ""
+            place = f", at `{first.line}`" if first and first.line and first != shown.event else ""
             lines.append(f"Judged: {' and '.join(judged)}{place}.")
         elif judged:
             lines.append(f"Judged: {judged[0]} only. {self._unjudged(judged[0], is_stopping)}")
@@ -193,7 +193,7 @@ class LeaksCommand(StepDetector):
                 report = report.replace("No leak", f"No leak in {judged[0]}", 1)
         if is_stopping and not self.timed_out:
             lines.append("The script was stopped once enough had been seen.")
-        elif not shown.report.complete and not is_stopping and error is None:
+        elif not shown.report.complete and not is_stopping and error is None and not seen:
             lines.append("Let the script run for more steps, or lower --warmup.")
         return "\n".join([f"{report}\n", *(line.strip() for line in lines)])
 

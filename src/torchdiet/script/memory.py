@@ -22,6 +22,7 @@ from torchdiet.measure.memory import MemoryRun, lines_at, tracking
 from torchdiet.measure.peak_lines import MemoryLines
 from torchdiet.measure.recordings import Failure, Recording
 from torchdiet.measure.shared_profiler import shared
+from torchdiet.measure.timeline import alive_at
 from torchdiet.measure.user_code import UserCode, line_at
 from torchdiet.script.remedies import Remedy, remedies_for
 from torchdiet.script.step_detector import Options, Outcome, StepDetector, describe_step, step_data
@@ -49,7 +50,10 @@ class MemoryCommand(StepDetector):
         self._limit, self._plot = limit, plot
         self._blocks = contextlib.ExitStack()
         self._runs: list[tuple[MemoryRun, Recording]] = []
-        self._step_ends: list[list[int]] = []  # for each step, the last event of each recording
+        # Moments, each as the last event of every recording: the end of each step, and the start
+        # and the end of the first validation.
+        self._step_ends: list[list[int]] = []
+        self._validation: list[list[int]] = []
         self._may_start = True
 
     @contextlib.contextmanager
@@ -70,6 +74,7 @@ class MemoryCommand(StepDetector):
 
     def _start(self, devices: list[torch.device]) -> None:
         if self._may_start:
+            self._step_ends, self._validation = [], []  # they lack the new recordings
             blocks = (tracking(device, self.user, sys._getframe()) for device in devices)
             self._runs += map(self._blocks.enter_context, blocks)
 
@@ -79,22 +84,35 @@ class MemoryCommand(StepDetector):
     def _follow(self, event: StepEvent) -> None:
         if not self._runs and event.signal in ("forward", "backward"):
             self._start([CPU])  # the script is at work, and has not started CUDA
+        if len(self._validation) == 1 and self._is_training_again(event):
+            self._validation.append(self._now())
         super()._follow(event)
 
+    def _is_training_again(self, event: StepEvent) -> bool:
+        if event.signal != "forward":
+            return event.is_training
+        first = self.validations.first
+        return not event.is_evaluating and first is not None and event.stack != first.stack
+
     def allocation_count(self) -> int:
-        if self._runs:
-            shared.read()
+        shared.read()
         return sum(recording.allocation_count for _, recording in self._runs)
+
+    def _now(self) -> list[int]:
+        shared.read()
+        return [len(recording.builder.levels) - 1 for _, recording in self._runs]
 
     def begin(self) -> None:
         shared.read(label=True)
-        self._step_ends = []
-        self.end_step(False)
+        self._step_ends, self._validation = [self._now()], []
 
     def end_step(self, after_validation: bool) -> None:
         if self.steps_seen <= self.n_steps:
-            shared.read()
-            self._step_ends.append([len(r.builder.levels) - 1 for _, r in self._runs])
+            self._step_ends.append(self._now())
+
+    def validation_call(self, event: StepEvent) -> None:
+        if not self._validation:
+            self._validation.append(self._now())
 
     def has_seen_validations(self) -> bool:
         return self.validations.count > 0
@@ -105,12 +123,9 @@ class MemoryCommand(StepDetector):
             self._blocks.close()
         step = self.mark and step_data(self.mark.signal, self.mark)
         data: dict[str, Any] = {"step": step, "out_of_memory": None, "report": None}
-        if not (
-            used := [pair for pair in self._runs if pair[0].timeline.blocks or pair[1].failure]
-        ):
-            text = (
-                "No verdict: the script made no tensor on the main thread, on the watched device."
-            )
+        used = [(run, rec) for run, rec in self._runs if rec.allocation_count or rec.failure]
+        if not used:
+            text = "No verdict: the script's main thread made no tensor on the watched device."
             if not self._runs:
                 text += " If it works on the CPU, add --device cpu."
             return Outcome(False, False, text, data)
@@ -128,8 +143,11 @@ class MemoryCommand(StepDetector):
             }
         lines = lines_at(run, event, "{} in use when memory ran out" if failure else "Peak {}")
         index = self._runs.index((run, recording))
-        step_ends = [ends[index] for ends in self._step_ends if index < len(ends)]
-        remedies = remedies_for(run.timeline, event, lines, step_ends)
+        step_ends = [moment[index] for moment in self._step_ends]
+        # The moment is in the validation if that has begun by then, and has not ended.
+        in_validation = sum(moment[index] < event for moment in self._validation) == 1
+        trains = "backward" in run.timeline.marks and not in_validation
+        remedies = remedies_for(alive_at(run.timeline, event), lines, step_ends, event, trains)
         paragraphs += [str(lines), self._what_was_seen(is_stopping), _describe(remedies)]
         data["report"] = {
             "device": str(run.device),
@@ -184,7 +202,7 @@ def _describe_failure(failure: Failure, request: str | None, device: torch.devic
 def _describe(remedies: list[Remedy]) -> str:
     items = [
         textwrap.fill(
-            f"{format_bytes(r.nbytes)}: {r.advice} (Chapter {r.chapter})",
+            f"{format_bytes(r.nbytes)}, chapter {r.chapter}: {r.advice}",
             width=100,
             initial_indent="- ",
             subsequent_indent="  ",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torchdiet.measure import timeline as kinds
 from torchdiet.measure.peak_lines import MemoryLines
-from torchdiet.measure.timeline import Block, Timeline, alive_at
+from torchdiet.measure.timeline import Block
 
 _WORTH_NAMING = 1 / 20  # the share of the memory from which a remedy is listed; a round guess
 _COPIES_ITS_INPUT = re.compile(r"(\w+_)?scatter(_add|_reduce)?|index_(put|copy|add|fill)")
@@ -29,9 +29,11 @@ def _size(blocks: Iterable[Block]) -> int:
 
 
 def _kept_from_earlier_steps(blocks: list[Block], event: int, ends: Sequence[int]) -> list[Block]:
-    """What steps made and the two steps after them have not freed."""
+    """What comes from a line and an operator whose tensors outlive the step after their own."""
     earlier = [end for end in ends if end < event][:-1]
-    return [block for block in blocks if earlier and earlier[0] < block.born <= earlier[-1]]
+    old = [block for block in blocks if earlier and earlier[0] < block.born <= earlier[-1]]
+    counts = collections.Counter((block.line, block.name) for block in old)
+    return [block for block in blocks if counts[block.line, block.name] > 1]
 
 
 def _copies_in_a_loop(blocks: list[Block]) -> list[Block]:
@@ -49,14 +51,23 @@ def _of_a_dice_loss(blocks: list[Block]) -> list[Block]:
     largest = max(outputs, key=lambda block: block.nbytes)
     source = "".join(linecache.getlines(largest.line.file)) if largest.line else ""
     sizes = (largest.nbytes, 2 * largest.nbytes) if _MENTIONS_DICE.search(source) else ()
-    return [block for block in later if block.nbytes in sizes]
+    found = sorted((block for block in later if block.nbytes in sizes), key=lambda b: b.born)
+    return found if end else found[1:]  # with no network, the first of them is the logits
 
 
 def remedies_for(
-    timeline: Timeline, event: int, lines: MemoryLines, step_ends: Sequence[int]
+    alive: list[Block], lines: MemoryLines, step_ends: Sequence[int], event: int, trains: bool
 ) -> list[Remedy]:
-    """The remedies for the memory in `lines`, which is that after `event`, largest first."""
-    alive, parts = alive_at(timeline, event), collections.Counter(lines.parts)
+    """The remedies for the memory at one moment, largest first.
+
+    Args:
+        alive: The blocks that are alive then.
+        lines: The same memory by line and kind, with the tensors that are older than the timeline.
+        step_ends: The last event of each step.
+        event: The moment, as an event of the timeline.
+        trains: Whether the moment is known to be part of a training step.
+    """
+    parts = collections.Counter(lines.parts)
     of_model = kinds.PARAMETERS, kinds.OPTIMIZER_STATE
     blocks = [block for block in alive if block.kind not in of_model]
 
@@ -68,13 +79,14 @@ def remedies_for(
             parts[block.kind or kinds.OTHER] -= block.nbytes
         return _size(chosen)
 
+    copies = take(_copies_in_a_loop(blocks))
     kept = take(_kept_from_earlier_steps(blocks, event, step_ends))
-    copies, dice = take(_copies_in_a_loop(blocks)), take(_of_a_dice_loss(blocks))
+    dice = take(_of_a_dice_loss(blocks))
     # The gradients of parameters take no more than the parameters. The rest are of activations.
     of_parameters = min(parts[kinds.GRADIENTS], parts[kinds.PARAMETERS])
     activations = parts[kinds.ACTIVATIONS] + parts[kinds.GRADIENTS] - of_parameters
     of_convolutions = _size(block for block in blocks if block.name.startswith("conv"))
-    has_backward = "backward" in timeline.marks
+    convolved = activations if of_convolutions > _WORTH_NAMING * activations else 0
 
     found = [
         Remedy(
@@ -97,15 +109,20 @@ def remedies_for(
         ),
         Remedy(
             activations,
-            ("" if has_backward else "If no backward follows, use `torch.no_grad()`. ")
-            + "For the activations, use a smaller batch, or checkpoint each block of the network.",
+            "For the activations, use a smaller batch, or checkpoint each block of the network."
+            + ("" if trains else " Where no backward follows, use `torch.no_grad()` instead."),
             3,
         ),
         Remedy(
-            activations if of_convolutions > _WORTH_NAMING * activations else 0,
+            convolved,
             "If that is not enough, use half precision or patches, or run the convolutions a few "
             "slices at a time with `torchdiet.slabwise`.",
             6,
+        ),
+        Remedy(
+            0 if trains else convolved,
+            "To predict the labels of a whole scan, use a sliding window: `torchdiet.predict`.",
+            8,
         ),
         Remedy(
             parts[kinds.OPTIMIZER_STATE],

@@ -91,9 +91,7 @@ def advice(holder: Evidence) -> str:
     if holder.kind == "collected":
         return "None is needed. The library gathers these small results, and then lets them go."
     if holder.kind in ("collection", "swelling") and any(map(_is_metric, holder.path[-5:])):
-        detach = " Give it detached tensors, or it keeps their graphs too." * bool(
-            holder.rates.nodes
-        )
+        detach = " Detach what you give it, or it keeps graphs too." if holder.rates.nodes else ""
         return (
             "It is the state of a metric, which keeps every batch until you call its `reset()`. "
             f"Reset it after each epoch. If you do, this growth ends there.{detach}"

@@ -54,7 +54,8 @@ def lookalike_notes(
     if (spike := max((snapshot.peak for snapshot in judged[1:]), default=0) - max(sizes)) > 0:
         notes["spike"] = (
             f"Within a step, tensors take up to {format_bytes(spike)} more, and give it back. "
-            "Operators' workspace comes on top: `track_memory` shows the true peak."
+            "Operators' workspace comes on top: `torchdiet memory` and `track_memory` show the "
+            "true peak."
         )
     if unused := judged[-1].unused:
         notes["reserved"] = (
