@@ -61,6 +61,7 @@ def test_the_first_cell_installs_a_missing_library(monkeypatch, tmp_path, addres
         "book/switching.md",
         "book/slabs.md",
         "book/gpu.md",
+        "book/peak.md",
     ],
 )
 def test_the_examples_run(page, capsys):

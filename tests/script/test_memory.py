@@ -160,7 +160,7 @@ THREADS = {
         ["PostedDice", "posted_dice"],
         "backward_calls, p = [], torch.rand(64, 1, 64, 64, requires_grad=True)\n"
         "posted_dice(p, torch.ones(64, 1, 64, 64)).backward()",
-        "self.inter = torch.dot(",  # the gradient of each sample in the loop
+        ("for sample, mask in", "self.inter ="),  # the gradients of the loop's samples
         6,
     ),
     3: (

@@ -115,8 +115,8 @@ def stacked_bars(
         text = f" {format_amount(total, 'bytes')}   {name}"
         axes.text(0, row - 0.25, text, va="bottom", size=LABEL_SIZE, color=INK, parse_math=False)
     if any(totals):
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
-        axes.legend(**place, ncols=3, frameon=False, fontsize=LABEL_SIZE, labelcolor=INK)
+        look = {"ncols": 3, "frameon": False, "fontsize": LABEL_SIZE, "labelcolor": INK}
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, **look)
     axes.set(xlim=(0, 1.03 * largest / size), xlabel=f"{label} ({unit_name})")
     axes.set(ylim=(len(rows) - 0.6, -0.7), yticks=[])
     return figure

@@ -20,6 +20,7 @@ from torchdiet.leaks.report.notebook_tables import Holding, HoldingKind, Noteboo
 from torchdiet.measure.devices import CPU, DeviceLike, counted_device, has_memory
 from torchdiet.measure.live_tensors import live_bytes
 from torchdiet.measure.unwatched import is_worth_saying
+from torchdiet.measure.user_code import running_shell
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -72,7 +73,7 @@ def release_notebook(device: DeviceLike = "auto") -> Release:
 
 
 def _shell() -> Any:
-    if (shell := ipython.running_shell()) is None:
+    if (shell := running_shell()) is None:
         raise RuntimeError("this needs a notebook or IPython; in a script, use find_leaks")
     return shell
 

@@ -164,8 +164,7 @@ def tracking(
         try:
             yield run, recording
         finally:
-            with shared.paused():
-                shared.recordings.remove(recording)
+            with shared.paused(ending=recording):
                 run._timeline = recording.finish()
                 missed = _account_for_other_devices(run, recording.host.peak, use.devices())
         if missed := missed - shared.watched:

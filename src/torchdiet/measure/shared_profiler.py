@@ -88,19 +88,23 @@ class SharedProfiler:
             self._hooks.enter_context(following_lines(user, self._on_line))
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Stop the profiler and give each recording its events. Restart it if any is left."""
+    def paused(self, ending: Recording | None = None) -> Iterator[None]:
+        """Stop the profiler and give each recording its events. Restart it if any is left.
+
+        The recording `ending` is removed, even if reading the events fails.
+        """
         self._read_at = float("inf")  # so that no line that runs meanwhile starts another read
-        if self._marks is not None:
-            self._marks.end_line()
-            with untraced():
-                self._profiler.close()
-                origins = self._marks.origins(self._events)
-                for recording in self.recordings:
-                    recording.read(self._events, origins)
         try:
+            if self._marks is not None:
+                self._marks.end_line()
+                with untraced():
+                    self._profiler.close()
+                    origins = self._marks.origins(self._events)
+                    for recording in self.recordings:
+                        recording.read(self._events, origins)
             yield
         finally:
+            self.recordings = [other for other in self.recordings if other is not ending]
             self._events = self._profiler.enter_context(profiling()) if self.recordings else []
             self._read_at = monotonic()
             if not self.recordings:

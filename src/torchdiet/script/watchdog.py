@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from traceback import walk_stack
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torchdiet.script.step_detector import StopScript
 
@@ -50,7 +50,8 @@ class Watchdog:
         seconds = 0
         while seconds < _SECONDS_OF_GRACE:
             time.sleep(1)
-            left = [*(set(threading.enumerate()) - self._older), *multiprocessing.active_children()]
+            left: list[Any] = [*(set(threading.enumerate()) - self._older)]
+            left += multiprocessing.active_children()
             if self._script_ended and all(task.daemon for task in left):
                 return
             seconds = seconds + 1 if self._is_stuck() else 0
