@@ -159,7 +159,7 @@ THREADS = {
     2: (
         ["PostedDice", "posted_dice"],
         "backward_calls, p = [], torch.rand(64, 1, 64, 64, requires_grad=True)\n"
-        "posted_dice(p, torch.ones(64, 1, 64, 64)).backward()",
+        "g = torch.ones(64, 1, 64, 64)\nposted_dice(p, g).backward()",
         ("for sample, mask in", "self.inter ="),  # the gradients of the loop's samples
         6,
     ),

@@ -101,7 +101,7 @@ def test_a_frozen_teacher_is_no_validation(leaks):
     run = leaks("""
         teacher = torch.nn.Linear(8, 8).eval()
         for _ in range(40):
-            (model(x) - teacher(x)).sum().backward()
+            (model(model(x)) - teacher(x)).sum().backward()
             optimizer.step()
     """)
     assert (run["exit_code"], run["validations"], run["judged"]) == (0, 0, ["training"])

@@ -33,8 +33,8 @@ class Validations:
             if event.is_training:
                 self._since_backward.clear()
             return False
-        place, repeats = (event.stack, event.is_evaluating), event.stack in self._since_backward
-        self._since_backward.add(event.stack)
+        place, repeats = (event.stack, event.is_evaluating), event.key in self._since_backward
+        self._since_backward.add(event.key)
         if not (event.is_evaluating or repeats):
             return False
         self._this_step.add(place)
@@ -52,6 +52,6 @@ class Validations:
         return validated
 
     def restart(self) -> None:
-        """Note the end of the first training step, and forget the validations before it."""
-        self.end_step()
-        self.count, self.first = 0, None
+        """Take all calls so far for those of one step, and forget the validations among them."""
+        self._last_step, self._this_step = self._last_step | self._this_step, set()
+        self.count, self.first, self.running = 0, None, None
