@@ -20,7 +20,10 @@ from torchdiet.measure.devices import counted_device, resolve_device
 from torchdiet.publish import BuildError, Terminated, UsageError
 from torchdiet.publish.installed import require_book_extra
 
-_ORDER = "Options go before the script; all that follows it is the script's own."
+_ORDER = (
+    "Options go before the script; all that follows it is the script's own. The script really "
+    "runs, so send its checkpoints and logs to a scratch folder."
+)
 
 
 def _add_script_options(

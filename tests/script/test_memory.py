@@ -102,6 +102,24 @@ def test_an_error_that_the_script_survives_is_not_reported(memory):
     assert (run["exit_code"], run["out_of_memory"]) == (3, None)
 
 
+def test_an_error_that_is_raised_from_the_refusal(memory):
+    run = memory("""
+        try:
+            torch.empty(2**60, dtype=torch.uint8)
+        except RuntimeError as error:
+            raise ValueError from error
+    """)
+    assert (run["exit_code"], run["out_of_memory"]["line"]["code"][:11]) == (1, "torch.empty")
+
+
+def test_a_script_with_a_profiler_of_its_own_gets_no_figures(script):
+    body = "with torch.profiler.profile():\n    x.exp()\ntorch.ones(2**20)"
+    command = [sys.executable, "-m", "torchdiet", "memory", "--device", "cpu", script(body)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode in (2, 3)
+    assert done.stdout.startswith("No verdict: the script uses PyTorch's profiler too")
+
+
 def test_a_leak_fills_a_limited_device(memory):
     run = memory(
         """
@@ -122,7 +140,8 @@ def test_a_peak_in_validation(memory):
                 net(x.T).sum().backward()
                 optimizer.step()
             with torch.no_grad():
-                y = net(torch.ones(1, 1, 1).expand(1, 8, 2**18)).exp()
+                for _ in range(3):
+                    y = net(torch.ones(1, 1, 1).expand(1, 8, 2**18)).exp()
     """
     assert "No validation was measured" in memory(body, as_text=True)
     run = memory(body, "--time-limit", "600")

@@ -37,7 +37,6 @@ COLLECTS = """
         COLLECTS,
         COLLECTS + "    best = best or outputs",
         COLLECTS + "    kept.append(torch.cat(outputs).mean())",
-        "model.eval(); score = model(x).mean()",
     ],
 )
 def test_a_healthy_validation_is_judged_and_passes(leaks, validation):
@@ -97,6 +96,46 @@ def test_one_function_for_both_phases(leaks):
     assert (run["holders"], run["judged"]) == (["history"], ["training", "validation"])
 
 
+@pytest.mark.parametrize("kept", ["y", "y.detach()"])
+def test_previews_do_not_pass_for_the_validation(leaks, kept):
+    run = leaks(f"""
+        x = torch.ones(256, 8)
+        for step in range(1, 500):
+            model(x).sum().backward()
+            optimizer.step()
+            if step % 10 == 0:
+                with torch.no_grad():
+                    preview = model(x)
+            if step % 60 == 0:
+                for _ in range(8):
+                    y = model(x)
+                    history.append({kept})
+    """)
+    assert (run["holders"], run["step"]["line"]["code"]) == (["history"], "y = model(x)")
+
+
+def test_an_older_checkpoint_is_kept(leaks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "best.pt").write_text("weeks of training")
+    run = leaks(epochs(COLLECTS + "    torch.save(epoch, 'best.pt'); torch.save(epoch, 'new.pt')"))
+    assert (tmp_path / "best.pt").read_text() == "weeks of training"
+    assert "kept your best.pt" in run["stderr"]
+    assert (tmp_path / "new.pt").exists()
+
+
+def test_a_finally_block_may_call_the_model(leaks):
+    body = """
+        try:
+            while True:
+                model(x).sum().backward()
+                optimizer.step()
+        finally:
+            model(x)
+            print("cleaned up")
+    """
+    assert "cleaned up" in leaks(body, "--time-limit", "0")["stderr"]
+
+
 def test_a_frozen_teacher_is_no_validation(leaks):
     run = leaks("""
         teacher = torch.nn.Linear(8, 8).eval()
@@ -111,7 +150,7 @@ def test_the_report_says_what_it_has_not_seen(leaks):
     stopped = leaks(epochs(COLLECTS), "--time-limit", "0", as_text=True)
     assert "No leak in training: " in stopped
     assert "Judged: training only. The script was stopped at the time limit of 0 s" in stopped
-    assert "it saw one" in leaks(epochs(COLLECTS, n_epochs=1), as_text=True)
+    assert "only one ran" in leaks(epochs(COLLECTS, n_epochs=1), as_text=True)
     run = leaks(epochs(COLLECTS), "--time-limit", "0")
     assert (run["exit_code"], run["timed_out"], run["judged"]) == (0, True, ["training"])
 

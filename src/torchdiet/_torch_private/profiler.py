@@ -28,6 +28,13 @@ BACKWARD_SCOPE = "autograd::engine::evaluate_function: "  # the name of a graph 
 _WHOLE_RUN = "torchdiet profile"
 
 
+class AnotherProfiler(RuntimeError):
+    """The measured code started or stopped a profiler, which discards our record."""
+
+    def __str__(self) -> str:
+        return "track_memory uses the profiler, so the code inside it cannot use torch.profiler"
+
+
 class ProfilerEvent(NamedTuple):
     """An allocation (`nbytes` > 0), a free (< 0), or the start of a named range (0)."""
 
@@ -70,7 +77,9 @@ def profiling() -> Iterator[list[ProfilerEvent]]:
             with ProfilerRange(_WHOLE_RUN):
                 yield events
         finally:
-            result = _disable_profiler()
+            result = _disable_profiler() if profiler_is_running() else None
+    if result is None:
+        raise AnotherProfiler
     with private_api():
         events += sorted(_events_of(result), key=lambda event: event.time)
 

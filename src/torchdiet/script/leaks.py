@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from torchdiet.display.units import KiB
 from torchdiet.leaks.finder import LeakFinder
+from torchdiet.leaks.findings import headline
 from torchdiet.leaks.report.leak_report import LeakReport, plain_data
 from torchdiet.leaks.watch.history import FEWEST_STEPS
 from torchdiet.measure.unwatched import listed
 from torchdiet.measure.user_code import UserCode
 from torchdiet.script.step_detector import Options, Outcome, StepDetector, describe_step, step_data
-from torchdiet.script.step_events import StepEvent
+from torchdiet.script.step_events import Stack, StepEvent
 
 # Two validations show that nothing grows. To be sure that something does takes more, since the
 # best result so far is often kept beside the latest.
@@ -47,7 +48,11 @@ class LeaksCommand(StepDetector):
         self._batches: _Watch | None = None  # set only if a validation's batches grow
         self._epochs: _Watch | None = None  # and this only if the epochs do
         self._batch_mark: StepEvent | None = None
+        self._watched_validations: set[Stack] = set()
         self._is_watching_batches = False
+        # The validation whose epochs are being watched, and how many of them came before that.
+        self._epoch_mark: StepEvent | None = None
+        self._missed = 0
         self._frames_of_step: set[int] = set()
 
     @contextlib.contextmanager
@@ -59,8 +64,8 @@ class LeaksCommand(StepDetector):
         return self._finder.tracker.allocation_count + self._epoch_finder.tracker.allocation_count
 
     def begin(self) -> None:
-        self._batches = self._epochs = self._batch_mark = None
-        self._is_watching_batches = False
+        self._batches = self._epochs = self._batch_mark = self._epoch_mark = None
+        self._is_watching_batches, self._watched_validations, self._missed = False, set(), 0
         if self.mark and self.mark.is_training:
             self._epoch_finder.begin()
         self._finder.begin()
@@ -84,7 +89,9 @@ class LeaksCommand(StepDetector):
         # that run the epochs, with their variables, until it has been judged.
         frames = [frame for frame in self._user_frames() if id(frame) in self._frames_of_step]
         self._epoch_finder.frames = frames
-        if self._batch_mark is None and self.steps_seen >= self.n_steps:
+        is_new = event is self.validations.running and event.stack not in self._watched_validations
+        if is_new and self.has_trained():
+            self._watched_validations.add(event.stack)
             self._batch_mark, self._is_watching_batches = event, True
             self._finder.begin(warmup=1)
         elif self._is_watching_batches and self._batch_mark and event.key == self._batch_mark.key:
@@ -107,7 +114,12 @@ class LeaksCommand(StepDetector):
 
     def _end_epoch(self) -> None:
         finder, first = self._epoch_finder, self.validations.first
-        if first is None or self.validations.count > _MOST_VALIDATIONS:
+        if self._epoch_mark is not None and first is not self._epoch_mark:
+            # A longer validation has appeared, so what was watched until now was only a preview.
+            self._epoch_mark, self._epochs, self._missed = first, None, 1
+            finder.begin()
+        self._epoch_mark, seen = first, self._validations_seen()
+        if first is None or not finder.history.steps_done < seen <= _MOST_VALIDATIONS:
             return
         finder.collect_all()
         finder.end_step()
@@ -124,7 +136,9 @@ class LeaksCommand(StepDetector):
 
     def has_seen_validations(self) -> bool:
         is_suspect = self._epochs is not None and self._epochs.report.leaking
-        return self.validations.count >= (_MOST_VALIDATIONS if is_suspect else _FEWEST_VALIDATIONS)
+        return self._validations_seen() >= (
+            _MOST_VALIDATIONS if is_suspect else _FEWEST_VALIDATIONS
+        )
 
     def _watch_of_steps(self, error: BaseException | None) -> _Watch | None:
         mark, whole = self.mark, self._steps
@@ -177,13 +191,17 @@ class LeaksCommand(StepDetector):
         return Outcome(bool(leaks), shown.report.complete, text, data)
 
     def _validations_seen(self) -> int:
-        return self.validations.count if self.mark and self.mark.is_training else 0
+        return self.validations.count - self._missed if self.mark and self.mark.is_training else 0
 
     def _text(
         self, shown: _Watch, judged: list[str], is_stopping: bool, error: BaseException | None
     ) -> str:
         report, first, seen = str(shown.report), self.validations.first, self._validations_seen()
         lines = [describe_step(shown.signal, shown.event)]
+        if shown.signal == "validation":
+            report = f"In this report, a step is a whole epoch.\n{report}"
+            lines.append("If you keep only the best few results, this growth ends there.")
+        first = shown.event if shown.signal == "forward" else first
         if "validation" in judged:
             place = f", at `{first.line}`" if first and first.line and first != shown.event else ""
             lines.append(f"Judged: {' and '.join(judged)}{place}.")
@@ -199,13 +217,20 @@ class LeaksCommand(StepDetector):
 
     def _unjudged(self, phase: str, is_stopping: bool) -> str:
         """The sentences on why no validation was judged."""
-        seen = self._validations_seen()
+        seen = "only one ran" if self._validations_seen() else "none ran"
+        if self.validations.running and is_stopping:
+            seen = f"it was in the middle of one, at `{self.validations.running.line}`"
         if self.timed_out:
-            return (
-                f"The script was stopped at the time limit of {self.options.time_limit:g} s, after "
-                f"{'only one' if seen else 'no'} validation. To judge validation takes two: raise "
-                "--time-limit, or shorten the epochs."
+            text = (
+                f"The script was stopped at the time limit of {self.options.time_limit:g} s. "
+                f"Judging validation needs two validations, and {seen}. Raise --time-limit, or "
+                "shorten the epochs."
             )
+            if self._batches and self._batches.report.leaking:
+                text += f" Within a validation, {headline(self._batches.report.findings[0])}"
+            return text
         if phase != "training" or is_stopping:
             return ""
-        return "To judge validation takes two, and it saw one." if seen else "It saw no validation."
+        if self._validations_seen():
+            return f"Judging validation needs two validations, and {seen}."
+        return "It saw no validation. One that runs at every step counts as training."

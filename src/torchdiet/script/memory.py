@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from torchdiet._torch_private.devices import when_cuda_starts
+from torchdiet._torch_private.profiler import AnotherProfiler
 from torchdiet.display.units import format_bytes
 from torchdiet.leaks.report.leak_report import plain_data
 from torchdiet.measure.devices import CPU, resolve_device
@@ -91,7 +92,7 @@ class MemoryCommand(StepDetector):
     def _is_training_again(self, event: StepEvent) -> bool:
         if event.signal != "forward":
             return event.is_training
-        first = self.validations.first
+        first = self.validations.running
         return not event.is_evaluating and first is not None and event.stack != first.stack
 
     def allocation_count(self) -> int:
@@ -119,10 +120,16 @@ class MemoryCommand(StepDetector):
 
     def outcome(self, error: BaseException | None, is_stopping: bool) -> Outcome:
         self._may_start = False
-        with warnings.catch_warnings(action="ignore"):  # the report names any other device too
-            self._blocks.close()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the report names any other device too
+                self._blocks.close()
+        except AnotherProfiler as clash:
+            error = clash
         step = self.mark and step_data(self.mark.signal, self.mark)
         data: dict[str, Any] = {"step": step, "out_of_memory": None, "report": None}
+        if isinstance(error, AnotherProfiler) or "Profiler is already enabled" in str(error):
+            text = "No verdict: the script uses PyTorch's profiler too. Turn that off for this run."
+            return Outcome(False, False, text, data)
         used = [(run, rec) for run, rec in self._runs if rec.allocation_count or rec.failure]
         if not used:
             text = "No verdict: the script's main thread made no tensor on the watched device."
@@ -131,6 +138,8 @@ class MemoryCommand(StepDetector):
             return Outcome(False, False, text, data)
         run, recording = max(used, key=lambda pair: (pair[0].device != CPU, pair[0].peak_bytes))
 
+        # A script may raise an error of its own from the one that PyTorch raised.
+        error = error and (error.__cause__ or error)
         paragraphs, failure = [], self._failure(error, run, recording)
         event = failure.event if failure else run.timeline.levels.index(run.peak_bytes)
         if failure:

@@ -110,7 +110,7 @@ def remedies_for(
         Remedy(
             activations,
             "For the activations, use a smaller batch, or checkpoint each block of the network."
-            + ("" if trains else " Where no backward follows, use `torch.no_grad()` instead."),
+            + ("" if trains else " Where no backward follows, make sure that gradients are off."),
             3,
         ),
         Remedy(

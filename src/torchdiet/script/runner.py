@@ -14,6 +14,7 @@ from pathlib import Path
 
 from torchdiet.measure.user_code import UserCode, is_own_file
 from torchdiet.patching import patched_items
+from torchdiet.script.checkpoints import keeping_checkpoints
 from torchdiet.script.step_detector import Outcome, StepDetector
 from torchdiet.script.watchdog import Watchdog
 
@@ -52,7 +53,7 @@ def run_script(
         try:
             with tokenize.open(file) as source:
                 code = compile(source.read(), file, "exec", dont_inherit=True)
-            with command.hooks.installed(command.signals):
+            with keeping_checkpoints(command.has_trained), command.hooks.installed(command.signals):
                 exec(code, vars(module))
         except BaseException as raised:
             succeeded = isinstance(raised, SystemExit) and raised.code in (0, None)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from time import monotonic
@@ -93,6 +94,7 @@ class StepDetector:
         self.mark: StepEvent | None = None
         self.stopped: Outcome | None = None
         self.steps_seen, self.timed_out, self._watched_at = 0, False, 0.0
+        self._said = ""
         self.on_stop: Callable[[], None] = lambda: None
         self._occurrences = collections.Counter[Hashable]()
         self._allocations: dict[Hashable, int] = {}  # their count when each event was last checked
@@ -128,12 +130,17 @@ class StepDetector:
         """The result, when the script is about to be stopped, has ended, or has raised `error`."""
         raise NotImplementedError
 
+    def has_trained(self) -> bool:
+        """Whether all the training steps that were asked for have been watched."""
+        return self.mark is not None and self.mark.is_training and self.steps_seen >= self.n_steps
+
     def _on_event(self, event: StepEvent) -> None:
         if self.stopped is None:
             self._follow(event)
             if self._has_seen_enough():
                 self.stopped = self.outcome(None, is_stopping=True)
-        if self.stopped is not None:  # again, if the script caught the first with a bare `except:`
+        # It is raised again if the script caught it with a bare `except:`, but not in a `finally`.
+        if self.stopped is not None and not isinstance(sys.exception(), StopScript):
             self.on_stop()
             raise StopScript
 
@@ -173,17 +180,28 @@ class StepDetector:
             return event.key in mark.running_loops
         return SIGNALS.index(event.signal) > SIGNALS.index(mark.signal)
 
+    def _say_once(self, message: str) -> None:
+        if message != self._said:
+            print(f"torchdiet: {message}", file=sys.stderr)
+        self._said = message
+
     def _has_seen_enough(self) -> bool:
         if (mark := self.mark) is None or self.steps_seen < self.n_steps:
             return False
         waited, is_best = monotonic() - self._watched_at, mark.signal == self.signals[-1]
         has_waited_for_better = is_best or self.steps_seen >= _PATIENCE * self.n_steps
         if mark.is_training:
-            if self.has_found_problem() or (has_waited_for_better and self.has_seen_validations()):
+            has_validated = self.validations.is_a_loop and self.has_seen_validations()
+            if self.has_found_problem() or (has_waited_for_better and has_validated):
                 return True
             self.timed_out = has_waited_for_better and waited >= self.options.time_limit
             return self.timed_out
         # In a script that trains, a plain loop may only be loading the data, so it never stops it.
+        if self.hooks.may_train and not is_best and waited > _SECONDS_FOR_A_LIBRARY:
+            self._say_once(
+                "still waiting for training to start, since the script mentions it. If it never "
+                f"trains, pass --signal {mark.signal}"
+            )
         if is_best or self.hooks.may_train:
             return is_best
         if mark.signal == "forward" and self.has_found_problem() and not mark.running_loops:

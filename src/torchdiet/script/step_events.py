@@ -43,6 +43,7 @@ class StepEvent(NamedTuple):
             that it is in.
         stack: For a call of a model, the calls that led to it.
         is_evaluating: Whether that model is in eval mode, or gradients are off.
+        has_parameters: Whether it has parameters, unlike a loss or a metric.
     """
 
     signal: Signal
@@ -51,6 +52,7 @@ class StepEvent(NamedTuple):
     running_loops: frozenset[tuple[str, int]] = frozenset()
     stack: Stack = ()
     is_evaluating: bool = False
+    has_parameters: bool = False
 
     @property
     def is_training(self) -> bool:
@@ -145,7 +147,8 @@ class EventHooks:
             stack, line = _call_stack(sys._getframe(1)), self._user.line_in(sys._getframe(1))
             is_evaluating = not (module.training and torch.is_grad_enabled())
             key, loops = (stack, id(module)), self._running_loops(stack)
-            self._listener(StepEvent("forward", key, line, loops, stack, is_evaluating))
+            facts = is_evaluating, next(module.parameters(), None) is not None
+            self._listener(StepEvent("forward", key, line, loops, stack, *facts))
 
     def _on_line(self, frame: FrameType, event: str) -> None:
         """Report an iteration when the first line of a loop's body starts to run."""

@@ -116,8 +116,8 @@ def name_of(path: Sequence[Any]) -> Name:
     while at + 1 < len(path):
         name, at = _extend(name, path, at)
         # Nobody calls their model `trainer._data_connector._datahook_selector.model`.
-        owner, _, word = name.text.rpartition(".")
-        if is_a(path[at], nn.Module) and "._" in owner and word.isidentifier():
-            kind, root = class_name(type(path[at])), owner.partition("._")[0]
-            name = Name(word, f"the `{kind}` inside `{root}`")
+        is_hidden = is_a(path[at], nn.Module) and name.text.count(".") > 1 and "._" in name.text
+        if is_hidden and not any(is_a(owner, nn.Module) for owner in path[:at]):
+            kind, root = class_name(type(path[at])), name.text.partition("._")[0]
+            name = Name("model", f"the `{kind}` inside `{root}`")
     return name._replace(text=name.text.removesuffix(" → <dict>"))  # an object's `__dict__`
