@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -230,3 +231,12 @@ def test_auto_follows_the_device_that_the_script_uses(script, used):
     assert report["device"].startswith(used)
     assert report["lines"][0]["line"]["code"] == "model(x).exp().sum().backward()"
     assert report["parts"]["parameters"] > 0
+
+
+def test_the_guide_quotes_the_report_of_its_script(tmp_path, monkeypatch, capfd):
+    page = (Path(__file__).parents[2] / "book" / "peak.md").read_text()
+    source, quoted = re.search(r"```py\n(.*?)```.*?```text\n(.*?)```", page, re.DOTALL).groups()
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(source)
+    assert main(["memory", "--device", "cpu", "--limit", "150MiB", "train.py"]) == 1
+    assert set(quoted.splitlines()) <= set(capfd.readouterr().out.splitlines())
