@@ -125,12 +125,17 @@ def test_the_profiler_never_stops_inside_an_operator():
         forward = staticmethod(lambda ctx, x: note(x + 1))
         backward = staticmethod(lambda ctx, gradient: note(gradient))
 
+    class WithSetup(Custom):
+        forward = staticmethod(lambda x: note(x + 1))
+        setup_context = staticmethod(lambda ctx, inputs, output: note())
+
     x = torch.ones((), requires_grad=True)
     Custom.apply(x).backward()
+    WithSetup.apply(x)
     with torch.autograd.graph.saved_tensors_hooks(note, note):
         x.sin()
     note()
-    assert seen == [True, True, True, False]
+    assert seen == [True] * 5 + [False]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak RSS in KiB")

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -40,6 +40,17 @@ _PLAIN_PYTHON = tuple(
 )
 
 
+def _forward_codes(base: type = torch.autograd.Function) -> Iterator[CodeType | None]:
+    """The code that each custom Function runs in the forward pass.
+
+    From torch 2.14, `apply` is written in C++, so no frame of PyTorch's own shows that it runs.
+    """
+    for function in base.__subclasses__():
+        for method in ("forward", "setup_context"):
+            yield getattr(getattr(function, method), "__code__", None)
+        yield from _forward_codes(function)
+
+
 def _may_be_inside_an_operator() -> bool:
     """Whether PyTorch may have called the running code, as in backward or a custom Function.
 
@@ -49,6 +60,7 @@ def _may_be_inside_an_operator() -> bool:
     return (
         current_backward_node() is not None
         or has_saved_tensor_hooks()
+        or not set(codes).isdisjoint(_forward_codes())
         or any(code.co_name == "__torch_dispatch__" for code in codes)
         or any(
             code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_PLAIN_PYTHON)
