@@ -40,7 +40,7 @@ _PLAIN_PYTHON = tuple(
 )
 
 
-def _forward_codes(base: type = torch.autograd.Function) -> Iterator[CodeType | None]:
+def _forward_codes(base: type[torch.autograd.Function]) -> Iterator[CodeType | None]:
     """The code that each custom Function runs in the forward pass.
 
     From torch 2.14, `apply` is written in C++, so no frame of PyTorch's own shows that it runs.
@@ -60,7 +60,7 @@ def _may_be_inside_an_operator() -> bool:
     return (
         current_backward_node() is not None
         or has_saved_tensor_hooks()
-        or not set(codes).isdisjoint(_forward_codes())
+        or not set(codes).isdisjoint(_forward_codes(torch.autograd.Function))
         or any(code.co_name == "__torch_dispatch__" for code in codes)
         or any(
             code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_PLAIN_PYTHON)
