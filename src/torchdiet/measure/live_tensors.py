@@ -21,13 +21,19 @@ from torchdiet.measure.timeline import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
 ModelTensors = dict[tuple[torch.device, int], tuple[str, int]]
 
 
-def _instances_of(*bases: type) -> list[Any]:
+def with_subclasses(*bases: type) -> set[type]:
+    """These classes, and every class that derives from one of them."""
     kinds = list(bases)
     for kind in kinds:
         kinds += kind.__subclasses__()
+    return set(kinds)
+
+
+def _instances_of(*bases: type) -> list[Any]:
+    kinds = with_subclasses(*bases)
     # `isinstance` is slow on a million objects, and runs the code of other libraries' proxies.
     objects = gc.get_objects()
-    return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def python_tensors() -> list[Tensor]:

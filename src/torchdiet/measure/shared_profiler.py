@@ -27,7 +27,7 @@ from torchdiet._torch_private.profiler import (
 )
 from torchdiet.measure.allocation_origins import LineMarks
 from torchdiet.measure.line_tracing import following_lines, is_traced_by_another, untraced
-from torchdiet.measure.live_tensors import model_tensors
+from torchdiet.measure.live_tensors import model_tensors, with_subclasses
 from torchdiet.measure.recordings import Recording
 from torchdiet.measure.user_code import UserCode
 
@@ -40,15 +40,14 @@ _PLAIN_PYTHON = tuple(
 )
 
 
-def _forward_codes(base: type[torch.autograd.Function]) -> Iterator[CodeType | None]:
+def _forward_codes() -> Iterator[CodeType | None]:
     """The code that each custom Function runs in the forward pass.
 
     From torch 2.14, `apply` is written in C++, so no frame of PyTorch's own shows that it runs.
     """
-    for function in base.__subclasses__():
+    for function in with_subclasses(torch.autograd.Function):
         for method in ("forward", "setup_context"):
             yield getattr(getattr(function, method), "__code__", None)
-        yield from _forward_codes(function)
 
 
 def _may_be_inside_an_operator() -> bool:
@@ -60,7 +59,7 @@ def _may_be_inside_an_operator() -> bool:
     return (
         current_backward_node() is not None
         or has_saved_tensor_hooks()
-        or not set(codes).isdisjoint(_forward_codes(torch.autograd.Function))
+        or not set(codes).isdisjoint(_forward_codes())
         or any(code.co_name == "__torch_dispatch__" for code in codes)
         or any(
             code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_PLAIN_PYTHON)
